@@ -11,6 +11,7 @@ struct block {
     CUdeviceptr address;
     size_t size;
     CUhandle memory;
+    CUdeviceptr token; /* a byte from the driver's own allocator: see blocks_free */
     int backed;
 };
 
@@ -107,13 +108,13 @@ int blocks_allocate(CUdeviceptr *address, size_t size) {
     if (!enabled || !address || size < GRANULE || block.size < size) return 0;
     /* Only in the primary context: the end of any other would have to free its blocks too. */
     if (driver.cuCtxGetCurrent(&current) || !current || current != primary_context() || !suitable()) return 0;
-    if (driver.cuMemAddressReserve(&block.address, block.size, GRANULE, 0, 0)) return 0;
-    if (back(&block) || !remember(block, current)) {
+    if (driver.cuMemAlloc_v2(&block.token, 1)) return 0;
+    if (!driver.cuMemAddressReserve(&block.address, block.size, GRANULE, 0, 0)) {
+        if (!back(&block) && remember(block, current)) return *address = block.address, 1;
         destroy(&block);
-        return 0;
     }
-    *address = block.address;
-    return 1;
+    driver.cuMemFree_v2(block.token);
+    return 0;
 }
 
 int blocks_free(CUdeviceptr address, CUresult *result) {
@@ -121,10 +122,11 @@ int blocks_free(CUdeviceptr address, CUresult *result) {
     CUcontext popped;
     if (!address || !forget(address, &block)) return 0;
     int pushed = !driver.cuCtxPushCurrent_v2(context);
-    /* cuMemFree waits for the work that may still use the memory, and callers count on that. */
-    CUresult waited = driver.cuCtxSynchronize(), destroyed = destroy(&block);
+    /* Freeing the token waits for all work that may still use the block, and is allowed just when freeing
+       the block would have been. cuCtxSynchronize would spoil any graph that is being captured. */
+    if ((*result = driver.cuMemFree_v2(block.token))) remember(block, context);
+    else *result = destroy(&block);
     if (pushed) driver.cuCtxPopCurrent_v2(&popped);
-    *result = waited ? waited : destroyed;
     return 1;
 }
 

@@ -42,7 +42,6 @@ enum {
     F(cuCtxGetCurrent, CUcontext *)                                        \
     F(cuCtxPopCurrent_v2, CUcontext *)                                     \
     F(cuCtxPushCurrent_v2, CUcontext)                                      \
-    F(cuCtxSynchronize, void)                                              \
     F(cuDeviceGetAttribute, int *, int, int)                               \
     F(cuDeviceGetCount, int *)                                             \
     F(cuDevicePrimaryCtxGetState, int, unsigned *, int *)                  \

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from jupyter_gpusnap.engine import preload
 from jupyter_gpusnap.units import GIB, MIB
 
 from support.api import post, state
@@ -137,3 +138,25 @@ for number, state in optimizer.state_dict()["state"].items():
     result = site.cli("extract", "one", "-o", "out", env={"CUDA_VISIBLE_DEVICES": ""})
     print(result.stdout, result.stderr)
     assert digests_in(site.root / "out") == expected
+
+
+@pytest.mark.parametrize("fast", ["1", "0"], ids=["shim", "driver"])
+def test_a_free_waits_for_the_gpu_and_spares_a_capture(site, fast):
+    notebook = site.start(env={preload.SWITCH: fast}).open("a.ipynb")
+    notebook.run(
+        f"""{CUPY}
+spin = xp.RawKernel('extern "C" __global__ void spin(char *p) {{'
+                    'for (long long t = clock64(); clock64() - t < 1000000000LL;); *p = 1; }}', "spin")
+runtime, stream, counter = xp.cuda.runtime, xp.cuda.Stream(non_blocking=True), zeros(9)
+in_use, unused = runtime.malloc(2**26), runtime.malloc(2**26)
+counter += 1; runtime.deviceSynchronize()
+with stream:
+    spin((1,), (1,), (xp.uint64(in_use),))
+    runtime.free(in_use)
+    assert stream.done
+    stream.begin_capture()
+    counter += 1
+    runtime.free(unused)
+    stream.end_capture().launch()
+    assert counter[0] == 2"""
+    )

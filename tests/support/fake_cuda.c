@@ -93,7 +93,7 @@ int cuGetErrorName(int code, const char **name) {
     return 0;
 }
 #define SUCCEEDS(name) int name(void) { return 0; }
-SUCCEEDS(cuInit) SUCCEEDS(cuCtxPopCurrent_v2) SUCCEEDS(cuCtxPushCurrent_v2) SUCCEEDS(cuCtxSynchronize)
+SUCCEEDS(cuInit) SUCCEEDS(cuCtxPopCurrent_v2) SUCCEEDS(cuCtxPushCurrent_v2)
 SUCCEEDS(cuDevicePrimaryCtxRelease) SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuDevicePrimaryCtxReset)
 SUCCEEDS(cuDevicePrimaryCtxReset_v2) SUCCEEDS(cuGetProcAddress) SUCCEEDS(cuIpcGetMemHandle) SUCCEEDS(cuMemFreeAsync)
 SUCCEEDS(cuMemFreeAsync_ptsz) SUCCEEDS(cuMemHostRegister_v2) SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuMemRelease)
