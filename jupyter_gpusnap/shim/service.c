@@ -18,16 +18,19 @@ struct reply { uint64_t result, address, size; };
 
 static struct session {
     CUcontext context;
-    CUstream stream;
+    CUstream streams[2];
     char *buffer;
     size_t size;
     int pinned;
 } session;
 
+/* A copy is answered once the next one has been started, if one is waiting, so that the link is never idle. */
+static struct { int connection, stream; } copying = {-1, 0};
+
 static void close_session(void) {
     if (session.pinned) driver.cuMemHostUnregister(session.buffer);
     if (session.buffer) munmap(session.buffer, session.size);
-    if (session.stream) driver.cuStreamDestroy_v2(session.stream);
+    for (int at = 0; at < 2 && session.streams[at]; at++) driver.cuStreamDestroy_v2(session.streams[at]);
     if (session.context) driver.cuCtxPopCurrent_v2(&session.context);
     memset(&session, 0, sizeof session);
 }
@@ -42,7 +45,8 @@ static CUresult open_session(int shared, size_t size) {
     CUresult result = context ? driver.cuCtxPushCurrent_v2(context) : CUDA_ERROR_NOT_INITIALIZED;
     if (result) return result;
     session.context = context;
-    if ((result = driver.cuStreamCreate(&session.stream, CU_STREAM_NON_BLOCKING))) return result;
+    for (int at = 0; at < 2; at++)
+        if ((result = driver.cuStreamCreate(&session.streams[at], CU_STREAM_NON_BLOCKING))) return result;
     void *buffer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, shared, 0);
     if (buffer == MAP_FAILED) return CUDA_ERROR_INVALID_VALUE;
     session.buffer = buffer, session.size = size;
@@ -50,14 +54,19 @@ static CUresult open_session(int shared, size_t size) {
     return CUDA_SUCCESS;
 }
 
-static CUresult copy(const struct request *request) {
+static CUresult start_copy(const struct request *request, CUstream stream) {
     if (request->offset > session.size || request->size > session.size - request->offset)
         return CUDA_ERROR_INVALID_VALUE;
     char *place = session.buffer + request->offset;
-    CUresult result = request->verb == COPY_OUT
-        ? driver.cuMemcpyDtoHAsync_v2(place, request->address, request->size, session.stream)
-        : driver.cuMemcpyHtoDAsync_v2(request->address, place, request->size, session.stream);
-    return result ? result : driver.cuStreamSynchronize(session.stream);
+    return request->verb == COPY_OUT ? driver.cuMemcpyDtoHAsync_v2(place, request->address, request->size, stream)
+                                     : driver.cuMemcpyHtoDAsync_v2(request->address, place, request->size, stream);
+}
+
+static void finish_copy(void) {
+    if (copying.connection < 0) return;
+    struct reply reply = {.result = driver.cuStreamSynchronize(session.streams[copying.stream])};
+    send(copying.connection, &reply, sizeof reply, MSG_NOSIGNAL);
+    copying.connection = -1;
 }
 
 static CUresult carry_out(const struct request *request, int shared, struct reply *reply) {
@@ -65,9 +74,9 @@ static CUresult carry_out(const struct request *request, int shared, struct repl
     if (!session.buffer) return CUDA_ERROR_NOT_INITIALIZED;
     switch (request->verb) {
     case BLOCK: return blocks_get(request->offset, &reply->address, &reply->size);
-    case COPY_OUT: case COPY_IN: return copy(request);
+    case COPY_OUT: case COPY_IN: return start_copy(request, session.streams[!copying.stream]);
     case RELEASE: return blocks_release();
-    case RECREATE: return blocks_recreate(session.stream);
+    case RECREATE: return blocks_recreate(session.streams[0]);
     default: return CUDA_ERROR_NOT_SUPPORTED;
     }
 }
@@ -80,11 +89,17 @@ static int answer(int connection) {
     struct iovec data = {&request, sizeof request};
     struct msghdr message = {.msg_iov = &data, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
     int shared = -1;
-    if (recvmsg(connection, &message, MSG_CMSG_CLOEXEC) != sizeof request) return 0;
+    int ended = recvmsg(connection, &message, MSG_CMSG_CLOEXEC) != sizeof request;
+    int is_copy = !ended && (request.verb == COPY_OUT || request.verb == COPY_IN);
+    if (!is_copy) finish_copy();
+    if (ended) return 0;
     if (CMSG_FIRSTHDR(&message)) memcpy(&shared, CMSG_DATA(&control.header), sizeof shared);
     reply.result = carry_out(&request, shared, &reply);
     if (shared >= 0) close(shared);
-    return send(connection, &reply, sizeof reply, MSG_NOSIGNAL) == sizeof reply;
+    finish_copy();
+    if (!is_copy || reply.result) return send(connection, &reply, sizeof reply, MSG_NOSIGNAL) == sizeof reply;
+    copying.connection = connection, copying.stream = !copying.stream;
+    return 1;
 }
 
 static void *serve(void *listener) {
@@ -92,7 +107,11 @@ static void *serve(void *listener) {
     int count = 1;
     pthread_setname_np(pthread_self(), "gpusnap-shim");
     while (!(watched[0].revents & POLLNVAL)) {
-        if (poll(watched, count, -1) < 0) continue;
+        int ready = poll(watched, count, copying.connection < 0 ? -1 : 0);
+        if (ready <= 0) {
+            finish_copy();
+            continue;
+        }
         for (int at = count - 1; at > 0; at--) {
             if (!watched[at].revents || answer(watched[at].fd)) continue;
             /* Before the connection closes, which tells the supervisor that nothing of it is left. */
