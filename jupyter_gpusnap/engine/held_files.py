@@ -69,7 +69,12 @@ def choose_kept(sizes: Iterable[tuple[str, int, bool]], limit: int) -> set[str]:
 @dataclass(frozen=True)
 class OpenFile:
     file: HeldFile
-    fd: int
+    fd: int  # O_PATH
+
+    @property
+    def path(self) -> str:
+        """Leads to it, whatever becomes of its name."""
+        return f"/proc/self/fd/{self.fd}"
 
 
 def capture(
@@ -134,7 +139,7 @@ def _name_copies(found: list[OpenFile], temp: str, limit: int) -> list[OpenFile]
     wanted = {
         f"file-{held.file.ids[0]}": held.file
         for held in found
-        if not held.file.append and os.access(f"/proc/self/fd/{held.fd}", os.R_OK)
+        if not held.file.append and os.access(held.path, os.R_OK)
     }
     always = {n for n, f in wanted.items() if f.code or f.unlinked or f.shared_names or f.path.startswith(temp + "/")}
     kept = always | choose_kept(((n, f.size, f.writable) for n, f in wanted.items() if n not in always), limit)

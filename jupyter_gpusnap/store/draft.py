@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import os
 import shutil
+from collections.abc import Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -31,30 +33,29 @@ class Draft:
         self.scratch = folder / "scratch"  # for the writer's own use; not part of the snapshot
         self.scratch.mkdir(mode=0o700)
 
-    def add(self, name: str, fd: int, advance: Advance) -> None:
-        """Store the contents of an open file."""
-        pieces = list(chunks.spans(chunks.even_lengths(os.fstat(fd).st_size)))
-        self._files[name] = self._store(fd, pieces, advance)
+    def add(self, paths: Mapping[str, str], advance: Advance) -> None:
+        """Store files under these names. They share one queue, or each small one would wait for the disk alone."""
+        lengths = {name: chunks.even_lengths(os.stat(path).st_size) for name, path in paths.items()}
+        pieces = [(paths[name], *piece, advance) for name in paths for piece in chunks.spans(lengths[name])]
+        extents = iter(chunks.in_parallel(self._put_from, pieces))
+        self._files |= {name: list(itertools.islice(extents, len(lengths[name]))) for name in paths}
 
     def move_in(self, name: str, path: Path, advance: Advance, lengths: list[int] | None = None) -> None:
         """Store a file cut into `lengths`, shrinking it on the way so that the disk never holds it twice."""
-        with open(path, "r+b") as file:
-            pieces = list(chunks.spans(lengths or chunks.even_lengths(path.stat().st_size)))
-            extents: list[Extent] = []
-            while pieces:
-                pieces, batch = pieces[:-_BATCH], pieces[-_BATCH:]
-                extents[:0] = self._store(file.fileno(), batch, advance)
-                file.truncate(batch[0][0])
+        pieces = list(chunks.spans(lengths or chunks.even_lengths(path.stat().st_size)))
+        extents: list[Extent] = []
+        while pieces:
+            pieces, batch = pieces[:-_BATCH], pieces[-_BATCH:]
+            extents[:0] = chunks.in_parallel(self._put_from, [(path, *piece, advance) for piece in batch])
+            os.truncate(path, batch[0][0])
         path.unlink()
         self._files[name] = extents
 
-    def _store(self, fd: int, pieces: list[tuple[int, int]], advance: Advance) -> list[Extent]:
-        def put(offset: int, length: int) -> Extent:
-            extent = self.put(chunks.read_at(fd, offset, length))
-            advance(length)
-            return extent
-
-        return chunks.in_parallel(put, pieces)
+    def _put_from(self, path: str | Path, offset: int, length: int, advance: Advance) -> Extent:
+        with open(path, "rb", buffering=0) as file:
+            extent = self.put(chunks.read_at(file.fileno(), offset, length))
+        advance(length)
+        return extent
 
     def put(self, data: memoryview) -> Extent:
         """Store one piece, from any thread. `add_extents` makes a file of such pieces."""

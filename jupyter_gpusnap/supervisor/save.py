@@ -4,26 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from .. import records
-from ..engine import cuda, held_files, host, images, nvml, obstacles, own_files, placement, privilege, tree
+from ..engine import cuda, held_files, host, nvml, obstacles, placement, privilege, tree
 from ..engine.criu import Criu, CriuFailed
-from ..engine.held_files import HeldFile, OpenFile
-from ..engine.own_files import TempEntry
 from ..engine.privilege import Route
 from ..errors import GpuSnapError
-from ..store import chunks
-from ..store.draft import Draft
 from ..store.manifest import RunningCell, Snapshot
-from . import arrays, check, gpu
+from . import arrays, check, gpu, pack
 from .exchange import END_CELL
 from .job import Job
 from .kernel import Kernel
 from .process import KernelProcess
-from .saved import IMAGE_PREFIX, SavedKernel
+from .saved import SavedKernel
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ def save(kernel: Kernel, job: Job, order: SaveOrder) -> Snapshot:
         gpu.set_aside(kernel, process, job, undo, after_load)
 
         folder, memory_bytes = draft.scratch / "images", tree.memory_bytes(process.pids())
-        job.step("writing memory", memory_bytes, lambda: _bytes_in(folder))
+        job.step("writing memory", memory_bytes, lambda: pack.image_bytes(folder))
         _dump(kernel, process, route, folder, report.outside_sockets)
         limit = kernel.settings.file_limit
         held = held_files.capture(folder, process.sandbox.pid, process.temp.path, process.origins, limit, cleanup)
@@ -68,19 +63,16 @@ def save(kernel: Kernel, job: Job, order: SaveOrder) -> Snapshot:
 
         # What the kernel can change must be copied before it runs again.
         volatile = [file for file in held if file.file.writable or file.file.shared_names]
-        job.step("keeping files", sum(file.file.size for file in volatile if file.file.kept))
-        files = _keep(draft, job, volatile)
-        temp_entries = _keep_temp(draft, job, process, held, limit)
+        job.step("keeping files", pack.kept_bytes(volatile))
+        files = pack.keep_files(draft, job, volatile)
+        temp_entries = pack.keep_temp(draft, job, process.temp, held, limit)
         if not order.then_sleep:
             undo.close()
             exchange.unpause()
 
         others = [file for file in held if file not in volatile]
-        job.step("storing", gpu_bytes + _bytes_in(folder) + sum(file.file.size for file in others if file.file.kept))
-        if store_gpu_memory:
-            store_gpu_memory(job.advance)
-        files += _keep(draft, job, others)
-        _store_images(draft, job, folder)
+        job.step("storing", gpu_bytes + pack.image_bytes(folder) + pack.kept_bytes(others))
+        files += pack.store_the_rest(draft, job, folder, others, store_gpu_memory)
         locator.record(draft, files)
 
         job.step("committing")
@@ -114,12 +106,6 @@ def _dump(kernel: Kernel, process: KernelProcess, route: Route, folder: Path, ou
         raise failure.explain("save", folder, kernel.store.keep_log) from failure
 
 
-def _bytes_in(folder: Path) -> int:
-    with contextlib.suppress(OSError), os.scandir(folder) as listing:
-        return sum(entry.stat().st_size for entry in listing)
-    return 0
-
-
 def _record(kernel: Kernel, process: KernelProcess, memory_bytes: int) -> SavedKernel:
     assert process.conversation is not None
     suspension = process.suspension
@@ -145,45 +131,6 @@ def _record(kernel: Kernel, process: KernelProcess, memory_bytes: int) -> SavedK
         gpu_uuids=tuple(each.uuid for each in nvml.gpus()) if suspension else (),
         visible_gpus=placement.visible(),
     )
-
-
-def _keep(draft: Draft, job: Job, held: list[OpenFile]) -> list[HeldFile]:
-    files = []
-    for open_file in held:
-        file = open_file.file
-        if file.kept or (file.mapped and file.writable):
-            with open(f"/proc/self/fd/{open_file.fd}", "rb") as source:
-                if file.kept is None:
-                    os.fsync(source.fileno())  # or later writes through the mapping would not show in its time
-                else:
-                    draft.add(file.kept, source.fileno(), job.advance)
-            if not file.matches(os.fstat(open_file.fd)) and not file.shared_names:
-                job.warnings.append(f"{file.path} changed while it was being saved, so it was not kept.")
-                file = dataclasses.replace(file, kept=None)
-        files.append(file)
-    return files
-
-
-def _keep_temp(
-    draft: Draft, job: Job, process: KernelProcess, held: list[OpenFile], limit: int
-) -> tuple[TempEntry, ...]:
-    temp = process.temp
-    entries = own_files.list_temp(temp.backing, limit, {os.path.relpath(h.file.path, temp.path) for h in held})
-    for entry in entries:
-        if entry.kept:
-            with open(os.path.join(temp.backing, entry.path), "rb") as source:
-                draft.add(entry.kept, source.fileno(), job.advance)
-        elif entry.too_large:
-            job.warnings.append(f"The temporary file {temp.path}/{entry.path} is too large to keep in the snapshot.")
-    return tuple(entries)
-
-
-def _store_images(draft: Draft, job: Job, folder: Path) -> None:
-    cuts = images.page_cuts(folder, chunks.CHUNK_BYTES)
-    small = [(IMAGE_PREFIX + path.name, path, job.advance) for path in folder.iterdir() if path.name not in cuts]
-    chunks.in_parallel(draft.move_in, small)
-    for name, lengths in cuts.items():
-        draft.move_in(IMAGE_PREFIX + name, folder / name, job.advance, lengths)
 
 
 def _describe(kernel: Kernel, job: Job, order: SaveOrder, report: check.Report, saved: SavedKernel) -> Snapshot:
