@@ -17,6 +17,9 @@ from jupyter_client.connect import write_connection_file
 from workloads import Workload
 
 from jupyter_gpusnap.engine import libcuda, ptrace
+from jupyter_gpusnap.units import GIB
+
+_LARGEST_FOR_OTHER_TOOLS = 8 * GIB  # they need room for a second copy
 
 
 class Kernel:
@@ -87,7 +90,8 @@ def measure(workload: Workload, size: int, folder: Path, criu: str) -> Figures:
             if workload.step:
                 figures["step"] = step_seconds(run, workload)
             expected = run(workload.digest)
-            _other_tools(run, workload, folder, figures)
+            if size <= _LARGEST_FOR_OTHER_TOOLS:
+                _other_tools(run, workload, folder, figures)
             # A plain dump fails on these.
             run("import sys\nif m := sys.modules.get('torch._inductor.async_compile'): m.shutdown_compile_workers()")
             if workload.gpu:
