@@ -8,7 +8,7 @@ from typing import Any
 from .. import records
 from ..engine import cuda, host, nvml, ptrace, tree
 from ..engine.nvml import GpuUse
-from ..errors import explain
+from ..errors import GpuSnapError, explain
 from ..store.arrays import Catalog
 from . import fast_memory
 from .exchange import END_CELL
@@ -56,10 +56,8 @@ def set_aside(
         host.require_memory(nvml.total(held) - bulk_bytes(process), "Moving the kernel off the GPU")
         job.cuda.checkpoint(locked)
     finally:
-        # After a failure, what has not left the GPU needs no room to come back.
-        process.suspension = Suspension(tuple(locked), held if process.bulk else ()) if locked else None
-    if locked:
-        process.suspension = Suspension(tuple(locked), held or nvml.freed(before, nvml.gpus()))
+        if locked:
+            process.suspension = Suspension(tuple(locked), held or nvml.freed(before, nvml.gpus()))
     _release_inherited_handles(process, locked)
 
 
@@ -75,13 +73,19 @@ def _release_inherited_handles(process: KernelProcess, suspended: list[int]) -> 
             cuda.drop_inherited_handles(pid)
 
 
+def shortage(process: KernelProcess) -> GpuSnapError | None:
+    """What keeps a suspended kernel off the GPU. After a failed suspend, some of it has never left."""
+    present = nvml.gpus()
+    return host.gpu_shortage(use(process), present, nvml.use_of(process.pids(), present))
+
+
 def move_back(process: KernelProcess, job: Job) -> None:
     """After a failure the kernel is still suspended. After a success it waits for `thaw`."""
     if process.suspension is None:
         return
     job.cuda.warm_up()
-    if shortage := host.gpu_shortage(process.suspension.use, nvml.gpus()):
-        raise shortage
+    if error := shortage(process):
+        raise error
     job.step("moving onto the GPU", bulk_bytes(process))
     job.cuda.resume(list(process.suspension.pids), process.suspension.moves)
     fast_memory.move_in(process, job, list(process.suspension.pids))

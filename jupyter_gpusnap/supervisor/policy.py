@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 
-from ..engine import host, nvml, tree
+from ..engine import nvml, tree
 from ..errors import GpuSnapError
 from . import gpu
 from .kernel import Timer
@@ -46,8 +46,7 @@ class Policy:
 
     def _retry_stalled(self) -> None:
         process = self._kernel.process
-        stalled = self._kernel.stalled and process is not None and process.suspension is not None
-        if stalled and process is not None and not host.gpu_shortage(gpu.use(process), nvml.gpus()):
+        if self._kernel.stalled and process is not None and process.suspension and not gpu.shortage(process):
             self._lifecycle.wake_for(None, for_waiting_cells=False)
             time.sleep(_RETRY_SECONDS)
 

@@ -52,12 +52,14 @@ def test_each_fault_leaves_the_kernel_whole(site, gpu, spare_memory):
     assert "in the middle of a CUDA call" in state(notebook)["fast_memory"]["reason"]
     unharmed()
 
+    gpu.set(free_bytes=0)  # what has not left the GPU needs no room to come back
     for call, after in (("Unmap", 1), ("Lock", 2), ("Checkpoint", 0)):
         gpu.fail_once(call, UNKNOWN, after)
         assert "The CUDA driver could not" in failure(notebook, "%gpusnap save failed")
         assert gpu.states() == ["running"]
         unharmed()
 
+    gpu.set()
     notebook.run("%gpusnap suspend")
     assert bool(list((site.store.root / "work").iterdir())) != spare_memory
     for call, code, cause in (("Create", OUT_OF_MEMORY, "out of memory"), ("CopyIn", UNKNOWN, "back on the GPU")):
