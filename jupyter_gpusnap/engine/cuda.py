@@ -20,13 +20,16 @@ from typing import Any
 
 from .. import protocol
 from ..errors import GpuSnapError
+from ..settings import LAUNCHER
 from . import ptrace, safe_points, tree
 from .libcuda import DriverError, State
 
 DEVICES = "/dev/nvidia"
 _DRIVER = "/libcuda.so"
 _PATIENCE = 900
-_RELOCK_SECONDS = 2  # the GPU is idle by then, so only a thread held inside the driver can delay it
+# The GPU is idle by then, so only a thread held inside the driver can delay a lock. With PyTorch at work,
+# one is there about one time in ten, and it has moved on by the next try.
+_RELOCK_SECONDS = (0.1, 0.1, 0.2, 0.2, 0.4, 0.9)
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
@@ -62,29 +65,30 @@ class Cuda:
 
         The process is locked again afterwards, and also after NotQuiet.
         """
-        if not safe_points.stop(pid):
-            raise NotQuiet("a thread of the kernel never left the driver or the C library")
-        with contextlib.ExitStack() as gate:
-            try:
-                gate.enter_context(self.shim_alone(pid))
-            except GpuSnapError:
-                tree.send([pid], signal.SIGCONT)  # or unlocking it would need the gate that cannot be had
-                raise
-            self._unlock(pid)
-            if self._relocks(pid):  # which shows that no held thread is in the middle of a CUDA call
-                self._unlock(pid)
+        for patience in _RELOCK_SECONDS:
+            if not safe_points.stop(pid):
+                raise NotQuiet("a thread of the kernel never left the driver or the C library")
+            with contextlib.ExitStack() as gate:
                 try:
-                    yield
-                finally:
-                    self._lock(pid, timeout)
-                return
-        tree.send([pid], signal.SIGCONT)
-        self._lock(pid, timeout)
+                    gate.enter_context(self.shim_alone(pid))
+                except GpuSnapError:
+                    tree.send([pid], signal.SIGCONT)  # or unlocking it would need the gate that cannot be had
+                    raise
+                self._unlock(pid)
+                if self._relocks(pid, patience):  # which shows that no held thread is in the middle of a CUDA call
+                    self._unlock(pid)
+                    try:
+                        yield
+                    finally:
+                        self._lock(pid, timeout)
+                    return
+            tree.send([pid], signal.SIGCONT)
+            self._lock(pid, timeout)
         raise NotQuiet("a thread of the kernel was in the middle of a CUDA call")
 
-    def _relocks(self, pid: int) -> bool:
+    def _relocks(self, pid: int, seconds: float) -> bool:
         try:
-            self._call("act", "lock", pid, _RELOCK_SECONDS * 1000)
+            self._call("act", "lock", pid, int(seconds * 1000))
         except DriverError:
             return False
         return True
@@ -96,7 +100,7 @@ class Cuda:
     def lock_stopped(self, pids: list[int]) -> None:
         with self._thread_gate(pids, [thread for pid in pids for thread in safe_points.helpers(pid)]):
             for pid in pids:
-                self._lock(pid, _RELOCK_SECONDS)
+                self._lock(pid, sum(_RELOCK_SECONDS))
 
     def checkpoint(self, pids: list[int]) -> None:
         """Move the state of locked processes to host memory, and leave them stopped."""
@@ -152,7 +156,7 @@ class Cuda:
     def warm_up(self) -> subprocess.Popen[bytes]:
         if self._worker is None:
             self._worker = subprocess.Popen(
-                [sys.executable, "-m", "jupyter_gpusnap.launcher", "cuda"],
+                [sys.executable, "-m", LAUNCHER, "cuda"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 cwd="/",

@@ -47,9 +47,15 @@ def test_each_fault_leaves_the_kernel_whole(site, gpu, spare_memory):
     notebook.run("%gpusnap save by-the-driver")
     assert stored_gpu_bytes(site, "by-the-driver") == 0
     assert "driver: the last time, copying failed" in notebook.run("%gpusnap status")
-    gpu.fail_once("Lock", NOT_READY, after=1)
+    (gpu.folder / "held-in-a-call").touch()
     notebook.run("%gpusnap suspend")
     assert "in the middle of a CUDA call" in state(notebook)["fast_memory"]["reason"]
+    (gpu.folder / "held-in-a-call").unlink()
+    unharmed()
+    # A thread that was there only once costs another try.
+    gpu.fail_once("Lock", NOT_READY, after=1)
+    notebook.run("%gpusnap suspend")
+    assert state(notebook)["fast_memory"]["path"] == "fast"
     unharmed()
 
     gpu.set(free_bytes=0)  # what has not left the GPU needs no room to come back

@@ -155,6 +155,8 @@ int cuCheckpointProcessGetState(int pid, int *state) {
     return *state = field(pid, 0, NULL), 0;
 }
 int cuCheckpointProcessLock(int pid, const unsigned *timeout_ms) {
+    FILE *held = *timeout_ms < 1000 ? open_file("held-in-a-call", 0, "r") : NULL;
+    if (held) return fclose(held), 600;
     int result = change("Lock", pid, RUNNING, LOCKED);
     for (unsigned waited = 0; !result && field(pid, 1, NULL); usleep(10000))
         if ((waited += 10) > *timeout_ms) return change("-", pid, LOCKED, RUNNING), 600;
