@@ -16,7 +16,7 @@ from jupyter_client.blocking.client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 from workloads import Workload
 
-from jupyter_gpusnap.engine import libcuda, ptrace
+from jupyter_gpusnap.engine import libc, libcuda
 from jupyter_gpusnap.units import GIB
 
 _LARGEST_FOR_OTHER_TOOLS = 8 * GIB  # they need room for a second copy
@@ -30,7 +30,7 @@ class Kernel:
         env = {**os.environ, "IPYTHONDIR": str(folder), "TORCHINDUCTOR_CACHE_DIR": str(folder / "compiled")}
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", self._file, "--HistoryManager.enabled=False"]
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        ptrace.become_subreaper(True)  # so that `end` can wait for a restored kernel too
+        libc.become_subreaper(True)  # so that `end` can wait for a restored kernel too
         self._started = subprocess.Popen(argv, env=env, cwd=folder, start_new_session=True, **quiet)
         self.pid = self._started.pid
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import platform
 import re
@@ -58,12 +57,6 @@ def available_memory() -> int:
                 cache = int(counts[names[2] + "inactive_file"]) + int(counts[names[2] + "active_file"])
                 least = min(least, limit - used + cache)
     return least
-
-
-def give_back_freed_memory() -> None:
-    """glibc keeps what an operation's many threads have freed, some 50 MB in the end."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def require_memory(needed: int, purpose: str, reclaimable: int = 0) -> None:

@@ -7,10 +7,7 @@ from __future__ import annotations
 
 import bisect
 import collections
-import ctypes
-import errno
 import mmap
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,9 +17,6 @@ from . import images
 _SMALLEST = 2**20
 # In CRIU's image.h: VMA_AREA_REGULAR with VMA_ANON_PRIVATE, and those with VMA_AREA_HEAP.
 _PLAIN_MEMORY = (0x201, 0x221)
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.process_vm_writev.restype = ctypes.c_ssize_t
 
 
 @dataclass(frozen=True)
@@ -82,13 +76,3 @@ def _unbroken(runs: list[tuple[int, int]], lengths: Sequence[int]) -> dict[int, 
 def _inside(piece: range, areas: list[range]) -> bool:
     at = bisect.bisect_right(areas, piece.start, key=lambda area: area.start)
     return at > 0 and piece.stop <= areas[at - 1].stop
-
-
-def write(pid: int, address: int, data: memoryview) -> None:
-    start = ctypes.addressof(ctypes.c_char.from_buffer(data))
-    here, there = ((ctypes.c_size_t * 2)(place, len(data)) for place in (start, address))
-    one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
-    done = _libc.process_vm_writev(pid, here, one, there, one, no_flags)
-    if done != len(data):
-        number = ctypes.get_errno() if done < 0 else errno.ENOMEM
-        raise OSError(number, os.strerror(number), f"/proc/{pid}/mem")

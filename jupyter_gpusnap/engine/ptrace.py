@@ -10,6 +10,7 @@ import signal
 from collections.abc import Callable, Iterable, Iterator
 
 from . import tree
+from .libc import ptrace
 
 _GETREGS, _SETREGS, _SINGLESTEP, _DETACH = 12, 13, 9, 17
 _SEIZE, _INTERRUPT, _GETSIGMASK, _SETSIGMASK = 0x4206, 0x4207, 0x420A, 0x420B
@@ -21,20 +22,6 @@ _ARGUMENTS = (14, 13, 12, 7, 9, 8)
 _SYSCALL = b"\x0f\x05"
 SYS_CLOSE, SYS_MMAP, SYS_DUP3 = 3, 9, 292
 CAN_INJECT = platform.machine() == "x86_64"
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.ptrace.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
-_libc.ptrace.restype = ctypes.c_long
-
-
-def become_subreaper(on: bool) -> None:
-    """Stay an ancestor of every kernel: under Yama, only ancestors may trace."""
-    _libc.prctl(36, ctypes.c_ulong(on), 0, 0, 0)
-
-
-def _ptrace(request: int, thread: int, address: int = 0, data: object = None) -> None:
-    if _libc.ptrace(request, thread, address, data) < 0:
-        raise OSError(ctypes.get_errno(), f"ptrace: {os.strerror(ctypes.get_errno())}")
 
 
 def _wait(thread: int) -> int:
@@ -52,14 +39,14 @@ def holding(threads: Iterable[int]) -> Iterator[None]:
     try:
         for thread in threads:
             with contextlib.suppress(ProcessLookupError):
-                _ptrace(_SEIZE, thread)
-                _ptrace(_INTERRUPT, thread)
+                ptrace(_SEIZE, thread)
+                ptrace(_INTERRUPT, thread)
                 held[thread] = _wait(thread)
         yield
     finally:
         for thread, pending in reversed(held.items()):  # a main thread cannot be reaped before the others
             try:
-                _ptrace(_DETACH, thread, 0, pending)
+                ptrace(_DETACH, thread, 0, pending)
             except ProcessLookupError:
                 # It was killed, and until its tracer has reaped it, its process never ends.
                 with contextlib.suppress(ChildProcessError):
@@ -78,26 +65,26 @@ def system_calls(pid: int) -> Iterator[Callable[..., int]]:
         registers[_RIP], registers[_RAX], registers[_ORIG_RAX] = instruction, number, -1
         for place, value in zip(_ARGUMENTS, arguments, strict=False):
             registers[place] = value
-        _ptrace(_SETREGS, pid, 0, registers)
+        ptrace(_SETREGS, pid, 0, registers)
         while registers[_RIP] == instruction:
-            _ptrace(_SINGLESTEP, pid)
+            ptrace(_SINGLESTEP, pid)
             _wait(pid)
-            _ptrace(_GETREGS, pid, 0, registers)
+            ptrace(_GETREGS, pid, 0, registers)
         result = ctypes.c_int64(registers[_RAX]).value
         if -4096 < result < 0:
             raise OSError(-result, os.strerror(-result))
         return result
 
     with holding([pid]):
-        _ptrace(_GETREGS, pid, 0, saved)
-        _ptrace(_GETSIGMASK, pid, 8, ctypes.byref(mask))
+        ptrace(_GETREGS, pid, 0, saved)
+        ptrace(_GETSIGMASK, pid, 8, ctypes.byref(mask))
         # SIGTRAP stays open: stepping with it blocked would reset its handler.
-        _ptrace(_SETSIGMASK, pid, 8, ctypes.byref(ctypes.c_uint64(~(1 << signal.SIGTRAP - 1))))
+        ptrace(_SETSIGMASK, pid, 8, ctypes.byref(ctypes.c_uint64(~(1 << signal.SIGTRAP - 1))))
         try:
             yield system_call
         finally:
-            _ptrace(_SETREGS, pid, 0, saved)
-            _ptrace(_SETSIGMASK, pid, 8, ctypes.byref(mask))
+            ptrace(_SETREGS, pid, 0, saved)
+            ptrace(_SETSIGMASK, pid, 8, ctypes.byref(mask))
 
 
 def _find_syscall_instruction(pid: int) -> int:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from .. import records
 from ..agent import wire
-from ..engine import own_files, preload, privilege, ptrace
+from ..engine import libc, own_files, preload, privilege
 from ..engine.privilege import Route
 from ..engine.sandbox import NoNamespaces, Sandbox
 from ..settings import LAUNCH_VARIABLE, Launch
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> NoReturn:
     process = None
     try:
         own_files.lock_new_folder(launch.folder)
-        ptrace.become_subreaper(True)
+        libc.become_subreaper(True)
         process = _start_kernel(launch, argv, env)
 
         from .supervisor import Supervisor
@@ -48,7 +48,7 @@ def main(argv: list[str]) -> NoReturn:
     # No missing piece may stop a kernel from starting.
     print(f"[gpusnap] Starting this kernel without %gpusnap: {cause}.", file=sys.stderr, flush=True)
     shutil.rmtree(launch.folder, ignore_errors=True)
-    ptrace.become_subreaper(False)
+    libc.become_subreaper(False)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(argv[0], argv, env)

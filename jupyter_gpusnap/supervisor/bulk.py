@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
 from collections.abc import Callable, Iterator
 
-from ..engine import host
+from ..engine import host, libc
 from ..engine.shim import Span, pieces_of
 from ..store import chunks
 from ..store.chunks import Advance, Extent
@@ -65,7 +64,6 @@ class InMemory(Bulk):
         self._memory = mmap.mmap(-1, sum(self._places[-1]), mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)  # page faults are most of the cost
-        self._start = _address(memoryview(self._memory))
         self._users = 1
 
     @property
@@ -75,22 +73,23 @@ class InMemory(Bulk):
     def take(self, number: int, data: memoryview) -> None:
         self.zero[number] = chunks.is_zero(data)
         if not self.zero[number]:
-            # Unlike a slice assignment, this lets go of the GIL.
-            ctypes.memmove(self._start + self._places[number][0], _address(data), len(data))
+            libc.copy(self._piece(number), data)
 
     def fill(self, number: int, place: memoryview) -> None:
-        ctypes.memmove(_address(place), self._start + self._places[number][0], len(place))
+        libc.copy(place, self._piece(number))
+
+    def _piece(self, number: int) -> memoryview:
+        offset, length = self._places[number]
+        return memoryview(self._memory)[offset : offset + length]
 
     @contextlib.contextmanager
     def storing(self, draft: Draft) -> Iterator[Callable[[Advance], None]]:
         def store(advance: Advance) -> None:
-            def put(zero: bool, offset: int, length: int) -> Extent:
-                advance(length)
-                return (chunks.ZERO, length) if zero else draft.put(memory[offset : offset + length])
+            def put(number: int, zero: bool) -> Extent:
+                advance(len(piece := self._piece(number)))
+                return (chunks.ZERO, len(piece)) if zero else draft.put(piece)
 
-            memory = memoryview(self._memory)
-            work = [(zero, *place) for zero, place in zip(self.zero, self._places, strict=True)]
-            draft.add_extents(FILE, chunks.in_parallel(put, work))
+            draft.add_extents(FILE, chunks.in_parallel(put, list(enumerate(self.zero))))
 
         self._users += 1
         try:
@@ -138,7 +137,3 @@ class InSnapshot(Bulk):
 
     def fill(self, number: int, place: memoryview) -> None:
         self._reader.read(self._extents[number], place)
-
-
-def _address(buffer: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..engine import host, nvml
+from ..engine import libc, nvml
 from ..errors import GpuSnapError, explain
 from ..store import manifest, retention
 from ..store.manifest import Snapshot
@@ -91,7 +91,7 @@ class Lifecycle:
             if succeeded and job.cancelled and job.cell and not self.kernel.sleep_state:
                 self._interrupt_waits = bool(self.kernel.exchange.running_cells())
             self.deliver_interrupt()
-            host.give_back_freed_memory()
+            libc.give_back_freed_memory()
 
     @contextlib.contextmanager
     def _running(self, job: Job, patient: bool = False) -> Iterator[Job]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..engine import criu, late_pages, tree
+from ..engine import criu, late_pages, libc, tree
 from ..engine.late_pages import LatePiece
 from ..errors import GpuSnapError
 from ..store import chunks
@@ -59,6 +59,6 @@ def fill(reader: Reader, late: list[LatePiece], process: KernelProcess) -> None:
     def write(piece: LatePiece) -> None:
         extent = reader.files[IMAGE_PREFIX + piece.file][piece.number]
         if extent[0] != chunks.ZERO:
-            late_pages.write(pids[piece.pid], piece.address, reader.read(extent))
+            libc.write_memory(pids[piece.pid], piece.address, reader.read(extent))
 
     chunks.in_parallel(write, [(piece,) for piece in late])
