@@ -27,6 +27,9 @@ HTTP_STATUS = {
     "remote_failed": 503,
     "no_space": 507,
 }
+NO_SPACE_HINT = (
+    "Remove snapshots (`%gpusnap rm NAME`, `jupyter gpusnap rm NAME`), or set JUPYTER_GPUSNAP_DIR to a larger disk."
+)
 
 
 class GpuSnapError(Exception):
@@ -55,11 +58,7 @@ def explain(error: BaseException) -> GpuSnapError:
     if isinstance(error, GpuSnapError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return GpuSnapError(
-            "no_space",
-            f"The disk is full: {error}.",
-            "Free some space (`jupyter gpusnap rm NAME`), or set JUPYTER_GPUSNAP_DIR to a larger disk.",
-        )
+        return GpuSnapError("no_space", f"The disk is full: {error}.", NO_SPACE_HINT)
     if isinstance(error, OSError) and error.filename is not None:
         return GpuSnapError(
             "host_cannot",

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import GpuSnapError
+from ..errors import NO_SPACE_HINT, GpuSnapError
 from . import tree
 from .keeper import STDERR_FOR_CRIU, STDOUT_FOR_CRIU
 from .sandbox import Sandbox
@@ -75,8 +75,7 @@ class CriuFailed(Exception):
             where = f" CRIU's log is {keep_log(self.log)}."
         text = "\n".join(self.errors)
         if full or "No space left" in text or "quota exceeded" in text:
-            hint = "Remove snapshots (`%gpusnap rm NAME`), or set JUPYTER_GPUSNAP_DIR to a larger disk."
-            return GpuSnapError("no_space", f"The disk filled up during the {verb}.", hint + where)
+            return GpuSnapError("no_space", f"The disk filled up during the {verb}.", NO_SPACE_HINT + where)
         code, cause, hint = next((found for pattern, *found in _KNOWN if re.search(pattern, text)), _UNKNOWN)
         message = f"Could not {verb} the kernel: {cause}. CRIU said: {self.errors[0]}"
         return GpuSnapError(code or f"cannot_{verb}", message, hint + where)

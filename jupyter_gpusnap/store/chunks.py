@@ -8,9 +8,11 @@ snapshot, not even from one that is still being written.
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import mmap
 import os
+import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,8 @@ import xxhash
 
 CHUNK_BYTES = 4 * 2**20
 ZERO = ""  # stands for the digest of a chunk of zeros, which is not stored
+# How much of a snapshot is new shows only as it is written, and the notebook's own writes must not fail meanwhile.
+_LEFT_FREE = 128 * 2**20
 
 Extent = tuple[str, int]  # digest, length
 Advance = Callable[[int], None]
@@ -137,6 +141,8 @@ def put_chunk(data: memoryview, folder: Path, pool: Path) -> tuple[str, int]:
         shared.unlink(missing_ok=True)
     except OSError:
         pass  # not in the pool, or a file system without hard links
+    if shutil.disk_usage(folder).free < len(data) + _LEFT_FREE:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
     try:
         fd = os.open(own, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import GpuSnapError
+from ..errors import NO_SPACE_HINT, GpuSnapError
 from ..units import format_size
 from . import chunks, disk, layout, manifest
 from .chunks import Extent
@@ -141,7 +141,7 @@ def _fill(
     needed, free = sum(size for digest, size in wanted.items() if not (pool / digest).exists()), store.free_bytes()
     if needed > free:
         cause = f"The snapshot needs {format_size(needed)}, and {store.root} has {format_size(free)} free."
-        raise GpuSnapError("no_space", cause, "Free some space, or set JUPYTER_GPUSNAP_DIR to a larger disk.")
+        raise GpuSnapError("no_space", cause, NO_SPACE_HINT)
 
     def copy(digest: str, length: int) -> None:
         data = memoryview(source((digest, length)))

@@ -11,10 +11,10 @@ from .. import records
 from ..engine import held_files, nvml, obstacles, own_files, sockets, tree
 from ..engine.obstacles import Obstacle
 from ..engine.privilege import Route
-from ..errors import GpuSnapError
+from ..errors import NO_SPACE_HINT, GpuSnapError
 from ..store.manifest import Variable
 from ..units import MIB, format_size
-from . import gpu
+from . import fast_memory, gpu
 from .kernel import Kernel
 from .process import KernelProcess
 
@@ -106,14 +106,7 @@ def inspect(kernel: Kernel, process: KernelProcess) -> Report:
     limit = kernel.settings.file_limit
     file_bytes, too_large = _files(pids, limit, holder)
     file_bytes += sum(entry.size for entry in own_files.list_temp(process.temp.backing, limit, set()) if entry.kept)
-    # After a kernel's first save, the store has most of its files already.
-    saved_before = any(snapshot.lineage == kernel.lineage for snapshot in kernel.store.snapshots())
-    needed = gpu_bytes + host_bytes + _DISK_MARGIN + (0 if saved_before else file_bytes)
-    free = kernel.store.free_bytes()
-    if needed > free:
-        cause = f"The snapshot needs about {format_size(needed)}, and {kernel.store.root} has {format_size(free)} free."
-        remedy = "Remove snapshots (`%gpusnap rm NAME`), or set JUPYTER_GPUSNAP_DIR to a larger disk."
-        problems.append(GpuSnapError("no_space", cause, remedy))
+    problems += _disk_problems(kernel, process, gpu_bytes + host_bytes, file_bytes)
 
     connections = sockets.lost_connections(pids, process.folder)
     lost = tuple(f"{holder(c.pid, c.fd)} to {c.peer}" for c in connections)
@@ -139,6 +132,15 @@ def _host_problems(kernel: Kernel, process: KernelProcess) -> list[GpuSnapError]
         cause = "This kernel was started before CRIU was installed, and so outside the namespace that CRIU needs."
         return [GpuSnapError("host_cannot", cause, "Restart the kernel; from then on it can be saved.")]
     return []
+
+
+def _disk_problems(kernel: Kernel, process: KernelProcess, memory_bytes: int, file_bytes: int) -> list[GpuSnapError]:
+    needed, free = memory_bytes + file_bytes + _DISK_MARGIN, kernel.store.free_bytes()
+    if last := next((each for each in kernel.store.snapshots() if each.lineage == kernel.lineage), None):
+        # The store may have these already. The rest of the memory passes through CRIU's images either way.
+        needed -= file_bytes + min(last.gpu_bytes, fast_memory.block_bytes(process))
+    cause = f"The snapshot needs about {format_size(needed)}, and {kernel.store.root} has {format_size(free)} free."
+    return [GpuSnapError("no_space", cause, NO_SPACE_HINT)] if needed > free else []
 
 
 def _files(pids: list[int], limit: int, holder: obstacles.Holder) -> tuple[int, list[str]]:

@@ -16,10 +16,14 @@ from .kernel import Kernel
 from .process import KernelProcess
 
 
+def block_bytes(process: KernelProcess) -> int:
+    report = _report(process)
+    return report.bytes if report else 0
+
+
 def zero_caches(kernel: Kernel, process: KernelProcess, job: Job) -> None:
     """Not under a running cell, which could run out of memory for want of a block that the agent holds."""
-    report = _report(process)
-    if report and report.bytes and kernel.exchange.running_cells() in ([], [job.cell]):
+    if block_bytes(process) and kernel.exchange.running_cells() in ([], [job.cell]):
         kernel.exchange.ask("zero_caches")
 
 

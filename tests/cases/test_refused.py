@@ -132,10 +132,10 @@ def test_a_full_disk(criu):
         fill(leave=2**25)
         status, error = server.request("POST", route(notebook, "snapshot"))
         assert status == 507 and "32.0 MiB free" in error["message"]
-        for step in ("writing memory", "storing"):
+        for step, leave in (("writing memory", 2**16), ("storing", 2**26)):
             os.unlink(filler)
             with faults.stopped_at(step, lambda: notebook.submit("%gpusnap save one")) as cell:
-                fill(leave=2**16)
+                fill(leave)
             assert "disk" in notebook.wait(cell).error and "JUPYTER_GPUSNAP_DIR" in notebook.results[cell].error
             unharmed()
         os.unlink(filler)

@@ -1,10 +1,11 @@
 """fast_memory when things go wrong, with the real shim on a stand-in for the driver. tests/gpu/ has the real thing."""
 
+import re
 import signal
 
 import pytest
 
-from jupyter_gpusnap.units import MIB
+from jupyter_gpusnap.units import MIB, parse_size
 
 from support.api import failure, post, state
 from support.faults import FakeGpu, limit_memory
@@ -78,6 +79,22 @@ def test_each_fault_leaves_the_kernel_whole(site, gpu, spare_memory):
     assert list((site.store.root / "work").iterdir()) == []
     notebook.run("data[:] = 0\n%gpusnap load asleep")
     unharmed()
+
+
+def test_a_second_save_needs_no_room_for_gpu_memory_that_the_first_has(site, gpu):
+    site.env["FREE_DISK"] = str(free := site.home / "free")
+    notebook, _ = warm(site.start())
+
+    def needed():
+        free.write_text("0")
+        return parse_size(re.search("needs about (.*?),", failure(notebook, "%gpusnap save"))[1])
+
+    free.write_text(str(2**40))
+    notebook.run("%gpusnap save one")
+    before = needed()
+    notebook.run("assert runtime.release(ctypes.c_void_p(zeros.ctypes.data)) == 0; del zeros")
+    # The stand-in's blocks count as host memory too. That shrinks by 32 MiB, and so does what is shared.
+    assert needed() == pytest.approx(before, abs=4 * MIB)
 
 
 def test_a_damaged_piece_of_gpu_memory_never_runs(site, gpu):

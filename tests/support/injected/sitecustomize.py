@@ -70,3 +70,9 @@ if "supervise" in sys.orig_argv:
         from jupyter_gpusnap.engine import host
 
         host.available_memory = lambda: int(os.environ["AVAILABLE_MEMORY"])
+    if "FREE_DISK" in os.environ:
+        from pathlib import Path
+
+        from jupyter_gpusnap.store.store import Store
+
+        Store.free_bytes = lambda store: int(Path(os.environ["FREE_DISK"]).read_text())
