@@ -132,7 +132,7 @@ def fit_credentials(images: Path, groups: list[int] | None) -> None:
         for number, limit in enumerate(core.tc.rlimits.rlimits):
             ceiling = resource.getrlimit(number)[1] % 2**64
             limit.cur, limit.max = min(limit.cur, ceiling), min(limit.max, ceiling)
-        if groups is not None:
+        if groups is not None and core.HasField("thread_core"):  # a zombie has none
             core.thread_core.creds.groups[:] = groups
             # Without CAP_SETPCAP, a restore hangs trying to drop a capability that is already absent.
             core.thread_core.creds.cap_bnd[:] = [0xFFFFFFFF, 0xFFFFFFFF]

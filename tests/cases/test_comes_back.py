@@ -62,9 +62,11 @@ CASES = {
         ask()
         orphans = [int(subprocess.check_output("nohup sleep 90 >/dev/null 2>&1 & echo $!", shell=True, **more))
                    for more in ({}, {"start_new_session": True})]
+        zombie = subprocess.Popen(["sh", "-c", f"exit {os.urandom(1)[0]}"])
+        os.waitid(os.P_PID, zombie.pid, os.WEXITED | os.WNOWAIT)
         """,
         """
-        print(ask(), [psutil.Process(pid).cmdline() for pid in orphans])
+        print(ask(), [psutil.Process(pid).cmdline() for pid in orphans], zombie.wait())
         for pid in orphans: os.kill(pid, 9)
         """,
     ),
