@@ -26,6 +26,7 @@ class GpuSnapApp(ExtensionApp, Options):
     # With this name, the server reads etc/jupyter/jupyter_gpusnap_config.json, which picks our provisioner.
     name = "gpusnap"
     description = "Save and load kernels with their GPU state"
+    _wired = False
     _stopping: asyncio.Future[None] | None = None
 
     def initialize_settings(self) -> None:
@@ -36,6 +37,7 @@ class GpuSnapApp(ExtensionApp, Options):
         self.kernels = Kernels(server.kernel_manager, self._emit)
         self.snapshots = Snapshots(self.as_settings(), server.root_dir)
         server.kernel_manager.gpusnap = self  # how the provisioner finds us
+        self._wired = True
         if sys.platform == "linux":
             hooks.after_session_change(server.session_manager, self._session_changed)
             hooks.before_culling(server.kernel_manager, self._save_on_exit)
@@ -51,6 +53,8 @@ class GpuSnapApp(ExtensionApp, Options):
 
     async def stop_extension(self) -> None:
         """Called as the server stops, while its kernels still live; and again at each further signal."""
+        if not self._wired:
+            return  # it is called after a failed load too, and an error here would keep the server from ending
         self._stopping = self._stopping or asyncio.ensure_future(self._save_all())
         await asyncio.shield(self._stopping)
 

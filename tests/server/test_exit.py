@@ -63,3 +63,12 @@ def test_a_supervisor_that_is_told_to_terminate_saves_first(site):
     supervisor.terminate()
     wait_for(lambda: not alive(supervisor))
     assert [snapshot.reason for snapshot in site.store.snapshots()] == ["exit"]
+
+
+def test_a_server_whose_extension_failed_to_load_still_stops(site):
+    config = site.home / "broken.py"
+    config.write_text("import jupyter_gpusnap.server.app as app; app._EVENT_SCHEMA = 'not a schema'")
+    server = site.start(f"--config={config}")
+    assert "extension failed loading" in site.log()
+    server.process.terminate()
+    assert server.process.wait(60) == 0
