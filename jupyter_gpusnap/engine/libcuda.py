@@ -11,8 +11,10 @@ from collections.abc import Sequence
 
 from ..errors import GpuSnapError
 
-LIBRARY = "libcuda.so.1"
-UTILITY = "cuda-checkpoint"
+FIRST_WITH_API = 570
+
+_LIBRARY = "libcuda.so.1"
+_UTILITY = "cuda-checkpoint"
 
 
 class State(enum.IntEnum):
@@ -77,8 +79,6 @@ class Api:
 class Utility:
     def __init__(self, path: str) -> None:
         self._path = path
-        # The first release could only toggle between running and checkpointed.
-        self._toggles = "--action" not in subprocess.run([path, "--help"], capture_output=True, text=True).stdout
 
     def restore_thread(self, pid: int) -> int | None:
         try:
@@ -90,10 +90,7 @@ class Utility:
         return State[self._run(pid, "--get-state").upper()]
 
     def act(self, action: str, pid: int, timeout_ms: int = 0) -> None:
-        if not self._toggles:
-            self._run(pid, "--action", action, *(["--timeout", str(timeout_ms)] if timeout_ms else []))
-        elif action in ("checkpoint", "restore"):
-            self._run(pid, "--toggle")
+        self._run(pid, "--action", action, *(["--timeout", str(timeout_ms)] if timeout_ms else []))
 
     def restore(self, pid: int, moves: Sequence[Sequence[str]]) -> None:
         """The drivers that need the utility cannot move a process to another GPU."""
@@ -107,14 +104,21 @@ class Utility:
 
 
 def open_driver() -> Api | Utility:
-    library = ctypes.CDLL(LIBRARY)
+    library = ctypes.CDLL(_LIBRARY)
     if hasattr(library, "cuCheckpointProcessLock"):
         return Api(library)
-    utility = shutil.which(UTILITY)
-    if utility is None:
-        raise GpuSnapError(
-            "host_cannot",
-            "This NVIDIA driver has no checkpoint API.",
-            f"Upgrade to driver 570 or later. With 550 to 565, put NVIDIA's `{UTILITY}` on PATH instead.",
-        )
-    return Utility(utility)
+    if utility := find_utility():
+        return Utility(utility)
+    raise no_checkpoint_api("This NVIDIA driver")
+
+
+def find_utility() -> str | None:
+    """Its options come from the driver. With 550 it can only toggle, which does not tell which threads to hold."""
+    path = shutil.which(_UTILITY)
+    usage = subprocess.run([path, "--help"], capture_output=True, text=True).stdout if path else ""
+    return path if all(option in usage for option in ("--action", "--get-state", "--get-restore-tid")) else None
+
+
+def no_checkpoint_api(driver: str) -> GpuSnapError:
+    hint = f"Upgrade to driver {FIRST_WITH_API} or later. With 555 to 565, put NVIDIA's `{_UTILITY}` on PATH instead."
+    return GpuSnapError("host_cannot", f"{driver} has no checkpoint API.", hint)

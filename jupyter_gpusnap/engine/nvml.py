@@ -24,6 +24,10 @@ class Gpu:
     mps_clients: tuple[int, ...] = ()
     busy_pids: tuple[int, ...] = ()
 
+    @property
+    def driver_branch(self) -> int:
+        return int(self.driver.partition(".")[0])
+
 
 @dataclass(frozen=True)
 class GpuUse:

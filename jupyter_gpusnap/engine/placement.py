@@ -39,7 +39,7 @@ def place(use: Sequence[GpuUse], old_uuids: Sequence[str], was_visible: str, pre
     if all(old == new for old, new in chosen.items()) and (not use or set(old_uuids) <= set(new_uuids)):
         return Placement(tuple(use))
 
-    if int(present[0].driver.partition(".")[0]) < _MOVING_DRIVER:
+    if present[0].driver_branch < _MOVING_DRIVER:
         raise _refusal(
             f"was made on {use[0].uuid}, and driver {present[0].driver} cannot move it to {chosen[use[0].uuid]}; "
             f"that takes {_MOVING_DRIVER} or later"

@@ -154,10 +154,13 @@ def test_an_idle_kernel_is_suspended_and_a_shutdown_still_runs_its_exit_handlers
 
 UTILITY = """
 import os, pathlib, sys
-if "--help" in sys.argv: sys.exit(print("--toggle --get-state"))
-state = pathlib.Path(os.environ["FAKE_GPU"], "state" + sys.argv[-1])
-if "--toggle" in sys.argv: state.write_text(str(2 - int(state.read_text())))
-elif "--get-state" in sys.argv: print("running" if state.read_text() == "0" else "checkpointed")
+if "--help" in sys.argv: sys.exit(print(OPTIONS))
+state, names = pathlib.Path(os.environ["FAKE_GPU"], "state" + sys.argv[-1]), ["running", "locked", "checkpointed"]
+steps = {"lock": "01", "checkpoint": "12", "restore": "21", "unlock": "10"}
+if "--action" in sys.argv:
+    assert state.read_text() == steps[sys.argv[2]][0]
+    state.write_text(steps[sys.argv[2]][1])
+elif "--get-state" in sys.argv: print(names[int(state.read_text())])
 else: print(sys.argv[-1]) if state.exists() else sys.exit("no CUDA")
 """
 
@@ -167,8 +170,11 @@ def test_an_old_driver_needs_nvidias_utility(site):
     site.env["PATH"] = f"{gpu.folder}:/usr/bin:/bin"
     notebook, unharmed = on_gpu(site)
     assert "`cuda-checkpoint` on PATH" in failure(notebook, "%gpusnap suspend")
-    (gpu.folder / "cuda-checkpoint").write_text(f"#!{sys.executable}{UTILITY}")
-    (gpu.folder / "cuda-checkpoint").chmod(0o755)
+    utility = gpu.folder / "cuda-checkpoint"
+    utility.write_text(f"#!{sys.executable}\nOPTIONS = '--toggle --pid'{UTILITY}")
+    utility.chmod(0o755)
+    assert "Upgrade to driver 570" in failure(notebook, "%gpusnap suspend")
+    utility.write_text(f"#!{sys.executable}\nOPTIONS = '--get-state --action --toggle --get-restore-tid'{UTILITY}")
     notebook.run("%gpusnap suspend")
     assert gpu.states() == ["checkpointed"]
     unharmed()
