@@ -56,8 +56,12 @@ def _library() -> Iterator[Any]:
 
 
 def gpus() -> list[Gpu]:
+    found = []
     with _library() as nvml:
-        return [_describe(nvml, index) for index in range(nvml.nvmlDeviceGetCount())] if nvml else []
+        for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
+            with contextlib.suppress(nvml.NVMLError):  # the count includes those that are lost, or not ours to open
+                found.append(_describe(nvml, index))
+    return found
 
 
 def _describe(nvml: Any, index: int) -> Gpu:
