@@ -22,9 +22,16 @@ _PAUSE_SCRIPT = Path(__file__).with_name("pause_restore.sh")
 _DOCTOR = "`jupyter gpusnap doctor` tests this host and gives the remedy; `jupyter gpusnap setup` fetches a newer CRIU."
 # A pattern in CRIU's errors; our code, cause and remedy.
 _KNOWN = (
+    # First: these quote a path, in which any of the words below may occur.
+    (
+        "Can't open file|bad size",
+        "",
+        "a file that it holds is missing or is changing",
+        "Put the file back or wait, then try again.",
+    ),
     ("Can't get \\d+:\\d+ opt|kerndat|rseq|vdso", "host_cannot", "this CRIU is too old for this Linux", _DOCTOR),
     (
-        "Unseizable|Unable to interrupt|Can't seize|is traced",
+        "Unseizable|Unable to interrupt",
         "",
         "a process is being traced, or may not be",
         "Detach any debugger or profiler from the kernel and its children.",
@@ -35,6 +42,7 @@ _KNOWN = (
         "it watches a file (inotify) that cannot be found",
         "Stop the file watcher, then try again.",
     ),
+    ("Timeout reached", "busy", "a process would not stop", "It may be waiting for a slow disk or NFS. Try again."),
     ("[Ss]ys[Vv]|IPC", "", "it uses System V shared memory", "Release that memory, then try again."),
     ("nested|namespace", "", "a child runs in namespaces of its own", "End that container, sandbox or browser first."),
     (
@@ -42,12 +50,6 @@ _KNOWN = (
         "",
         "it holds a socket in a state or of a kind that CRIU does not know",
         "`%gpusnap check` lists its connections; close them and try again.",
-    ),
-    (
-        "Can't open file|bad size",
-        "",
-        "a file that it holds is missing or is changing",
-        "Put the file back or wait, then try again.",
     ),
     ("Operation not permitted|Permission denied|CAP_", "host_cannot", "CRIU lacks a permission", _DOCTOR),
 )
