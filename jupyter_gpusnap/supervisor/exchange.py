@@ -138,12 +138,14 @@ class Exchange:
         return link, link.command("attach", folder=process.folder, connection_file=self._connection_file, epoch=epoch)
 
     def connect_first(self, process: KernelProcess, epoch: str) -> tuple[Link, Future[Any]]:
-        """On the loop. The probe fills the cache of kernel_info, and shows whether the agent has loaded."""
+        """On the loop. The probes give the stand-in its answers, and show whether the agent has loaded."""
         relay = self._relay
         link, attached = self._open(process, epoch)
         relay.link, relay.epoch = link, epoch
         link.deliver_to(relay.from_kernel)
         relay.send(Request("shell", Message.build("kernel_info_request", {}), audience=None, quiet=True))
+        debug_info = Message.build("debug_request", {"type": "request", "command": "debugInfo", "seq": 0})
+        relay.send(Request("control", debug_info, audience=None, quiet=True))
 
         def welcome(done: Future[Any]) -> None:
             if done.exception() is None:

@@ -20,6 +20,7 @@ def test_hibernate_ends_the_process_and_only_real_work_wakes_it(notebook, server
     ):
         reply = notebook.wait(notebook.send(kind, content, channel), 30)
         assert reply.status == "ok"
+        assert kind != "debug_request" or reply.replies[0]["body"]["hashMethod"]  # JupyterLab fails without
     notebook.send("comm_open", {"comm_id": "c", "target_name": "jupyter.widget.control", "data": {}})
     notebook.send("comm_msg", {"comm_id": "c", "data": {"method": "request_states"}})
     interrupt(notebook)
