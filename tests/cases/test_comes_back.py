@@ -62,7 +62,7 @@ CASES = {
         ask()
         orphans = [int(subprocess.check_output("nohup sleep 90 >/dev/null 2>&1 & echo $!", shell=True, **more))
                    for more in ({}, {"start_new_session": True})]
-        zombie = subprocess.Popen(["sh", "-c", f"exit {os.urandom(1)[0]}"])
+        zombie = subprocess.Popen(["sh", "-c", f"exit {os.urandom(1)[0] % 128}"])
         os.waitid(os.P_PID, zombie.pid, os.WEXITED | os.WNOWAIT)
         """,
         """
