@@ -11,7 +11,7 @@ import types
 import weakref
 from typing import Any, Iterator
 
-from .survey import busy_frames, is_a, variables
+from .survey import busy_frames, is_a, is_jax_array, variables
 
 _MAX_ARRAYS, _MAX_VISITS, _MAX_DEPTH = 20_000, 200_000, 3
 
@@ -121,7 +121,7 @@ def _layout(value: Any) -> tuple[dict[str, Any], object] | None:
         return _fields(value.dtype, value.shape, value.strides, value.itemsize, value.data.ptr, True), value
     if is_a(value, "torch", "Tensor"):
         return _tensor_layout(value)
-    if type(value).__module__.startswith("jaxlib") and hasattr(type(value), "nbytes"):
+    if is_jax_array(value):
         return {"missing": "it is a JAX array"}, None
     return None
 

@@ -55,6 +55,10 @@ def is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(kind, type) and issubclass(type(value), kind)
 
 
+def is_jax_array(value: Any) -> bool:
+    return type(value).__module__.startswith("jaxlib") and hasattr(type(value), "nbytes")
+
+
 def _measure(value: Any, depth: int) -> tuple[int, bool]:
     """Bytes, and whether any of them are on a GPU."""
     if is_a(value, "numpy", "ndarray"):
@@ -63,7 +67,7 @@ def _measure(value: Any, depth: int) -> tuple[int, bool]:
         return int(value.nbytes), True
     if is_a(value, "torch", "Tensor"):
         return value.numel() * value.element_size(), value.is_cuda
-    if type(value).__module__.startswith("jaxlib") and hasattr(type(value), "nbytes"):
+    if is_jax_array(value):
         return int(value.nbytes), any(device.platform == "gpu" for device in value.devices())
     if is_a(value, "pandas", "DataFrame"):
         return int(value.memory_usage(deep=False).sum()), False

@@ -11,7 +11,6 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from ..errors import GpuSnapError
 from ..remote import open_store
 from ..settings import Settings
 
@@ -46,14 +45,11 @@ class Snapshots:
         return await asyncio.to_thread(read)
 
     async def get(self, name: str) -> dict[str, Any]:
-        return self.localize((await asyncio.to_thread(self._known, name)).public())
+        def read() -> dict[str, Any]:
+            with self._store.refreshed():
+                return self.localize(self._store.get(name).public())
 
-    def _known(self, name: str) -> Any:
-        failure = self._store.refresh()
-        try:
-            return self._store.get(name)
-        except GpuSnapError as error:
-            raise failure if failure and error.code == "not_found" else error from None
+        return await asyncio.to_thread(read)
 
     async def remove(self, name: str) -> None:
         def remove() -> None:

@@ -172,6 +172,15 @@ class Store:
         """Learn what the remote holds. If that fails, what was known stays listed."""
         return None
 
+    @contextlib.contextmanager
+    def refreshed(self) -> Iterator[GpuSnapError | None]:
+        """For looking a name up: if it is not found and the remote could not be asked, that is the error."""
+        failure = self.refresh()
+        try:
+            yield failure
+        except GpuSnapError as error:
+            raise failure if failure and error.code == "not_found" else error from None
+
     def fetch(self, name: str, progress: Progress) -> None:
         """Make sure that `open` finds a listed snapshot on this disk."""
 

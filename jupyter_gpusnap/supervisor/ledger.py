@@ -97,12 +97,11 @@ class SavedRequest:
         return Request(
             self.channel,
             message,
-            None,
-            not self.carries_on,
-            None,
-            True,
-            self.replied,
-            self.idle,
+            audience=None,
+            quiet=not self.carries_on,
+            started=True,
+            replied=self.replied,
+            idle=self.idle,
             count=self.count,
             prompt=self.prompt,
         )

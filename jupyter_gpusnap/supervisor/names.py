@@ -26,17 +26,14 @@ def fresh(kernel: Kernel, reason: str) -> str:
 
 def on_disk(kernel: Kernel, job: Job, name: str | None) -> str:
     """The name of the snapshot to load, once it is here."""
-    failure = kernel.store.refresh()
-    try:
-        name = newest(kernel) if name is None else name
+    with kernel.store.refreshed() as failure:
+        name = _newest(kernel) if name is None else name
         kernel.store.fetch(name, job)
-    except GpuSnapError as error:
-        raise failure if failure and error.code == "not_found" else error from None
     job.warnings += [failure.message] if failure else []
     return name
 
 
-def newest(kernel: Kernel) -> str:
+def _newest(kernel: Kernel) -> str:
     for snapshot in own(kernel):
         return snapshot.name
     raise GpuSnapError(

@@ -135,16 +135,17 @@ class Relay:
     def from_kernel(self, packet: list[bytes]) -> None:
         channel = packet[0]
         if channel == b"iopub":
-            self._pass_output(Message.from_frames(packet[1:]).restamp(self.link.name if self.link else ""))
+            self._pass_output(self._restamped(packet))
         elif channel == b"started":
             self._note_start(self.ledger.mark_started(packet[1]))
         elif channel == wire.NOTE:
             note = json.loads(bytes(packet[1]))
             self._serve(Call(note["call"], note["verb"], note["line"], self.ledger.sent.get(note["request"])))
         else:
-            self._pass_reply(
-                channel.decode(), Message.from_frames(packet[1:]).restamp(self.link.name if self.link else "")
-            )
+            self._pass_reply(channel.decode(), self._restamped(packet))
+
+    def _restamped(self, packet: list[bytes]) -> Message:
+        return Message.from_frames(packet[1:]).restamp(self.link.name if self.link else "")
 
     def _serve(self, call: Call) -> None:
         self.calls[-1 if call.id is None else call.id] = call
