@@ -9,6 +9,7 @@ from concurrent.futures import Future, TimeoutError
 from typing import Any, TypeVar
 
 from ..errors import GpuSnapError
+from .answers import END_CELL, Answers
 from .ledger import Conversation, Request, SavedCall
 from .link import Link
 from .loop import Loop, log
@@ -18,8 +19,7 @@ from .relay import Call, Relay
 
 T = TypeVar("T")
 
-AGENT_PATIENCE = 60
-END_CELL = {"end_cell": True}
+_AGENT_PATIENCE = 60
 
 _CUT_OFF = {
     "error": {
@@ -39,7 +39,7 @@ class Exchange:
         self._loop = loop
         self._relay = relay
         self._connection_file = connection_file
-        self._unsent_answers: list[tuple[int, dict[str, Any]]] = []
+        self.answers = Answers(loop, relay)
 
     def ask(self, verb: str, **args: Any) -> Any:
         return _wait(self._loop.call(lambda: self._link().command(verb, **args)))
@@ -185,9 +185,9 @@ class Exchange:
 
     def _install(self, link: Link) -> None:
         self._relay.link = link
-        for call, outcome in self._unsent_answers:
+        for call, outcome in self.answers.unsent:
             link.command("answer", call=call, outcome=outcome)
-        self._unsent_answers.clear()
+        self.answers.unsent.clear()
         link.deliver_to(self._relay.from_kernel)
 
     def wake(self, link: Link, epoch: str, notebook: str | None) -> None:
@@ -204,7 +204,7 @@ class Exchange:
             self.drop_link()
             before, relay.ledger.sent = relay.ledger.sent, {}
             relay.calls.clear()
-            self._unsent_answers = [(waiting.id, waiting.outcome) for waiting in saved.calls]
+            self.answers.unsent = [(waiting.id, waiting.outcome) for waiting in saved.calls]
             cell = call.cell if call else None
             if cell is not None:
                 before.pop(cell.message.id, None)
@@ -212,7 +212,7 @@ class Exchange:
             for request in before.values():
                 self._cut_off(request)
             if cell is not None:
-                self._conclude(cell, outcome, heir)
+                self.answers.conclude(cell, outcome, heir)
             self._take_on(link, epoch, notebook)
 
         self._loop.call(switch)
@@ -272,62 +272,6 @@ class Exchange:
         link.command("comms").add_done_callback(close_lost)
         self._install(link)
 
-    # Answering `%gpusnap` lines
-
-    def answer(self, call: Call, outcome: dict[str, Any], asleep: bool) -> None:
-        """With `asleep`, the kernel cannot finish the cell, so the supervisor does."""
-        relay = self._relay
-
-        def deliver() -> None:
-            key = -1 if call.id is None else call.id
-            if relay.calls.get(key) is not call:
-                return  # a load has answered it
-            del relay.calls[key]
-            told = outcome
-            if call.cell is not None and (call.id is None or asleep):
-                self._conclude(call.cell, outcome, heir=None)
-                told = END_CELL
-            if call.id is not None and relay.link is not None:
-                relay.link.command("answer", call=call.id, outcome=told)
-            elif call.id is not None:
-                self._unsent_answers.append((call.id, told))
-            relay.pump()
-
-        self._loop.call(deliver)
-
-    def _conclude(self, cell: Request, outcome: dict[str, Any], heir: Request | None) -> None:
-        """End a cell whose kernel is gone, or hand it on: to `heir`, or to the code after its magic."""
-        relay = self._relay
-        if "error" in outcome:
-            relay.ledger.doom_queue(cell)
-            relay.stand_in.fail(cell, "{message}\n{hint}".format(**outcome["error"]))
-        else:
-            relay.stand_in.show(cell, outcome)
-            if heir is None and outcome.get("rest") and cell.audience is not None:
-                content = {**cell.message.content, "code": outcome["rest"], "store_history": False}
-                rest = Message.build("execute_request", content, None, cell.message.metadata)
-                relay.ledger.held.insert(0, Request("shell", rest, cell.audience))
-            elif heir is None:
-                relay.stand_in.succeed(cell)
-        cell.disown()
-
-    def fail_waiting(self, error: GpuSnapError) -> None:
-        """The kernel could not be woken: answer what was waiting for it."""
-        relay = self._relay
-
-        def fail() -> None:
-            for request in list(relay.ledger.held):
-                if request.doomed or not (request.is_work or request.message.kind.endswith("_request")):
-                    continue
-                if request.is_cell:
-                    relay.ledger.held.remove(request)
-                    relay.ledger.doom_queue(request)
-                    relay.stand_in.fail(request, str(error))
-                else:
-                    request.doomed = True
-
-        self._loop.call(fail)
-
 
 def _log_failure(command: Future[Any]) -> None:
     if command.exception() is not None:
@@ -342,7 +286,7 @@ def _ended() -> GpuSnapError:
     return GpuSnapError("not_found", "The kernel ended in the middle of this.", "Restart it and load a snapshot.")
 
 
-def _wait(future: Future[T], patience: float | None = AGENT_PATIENCE) -> T:
+def _wait(future: Future[T], patience: float | None = _AGENT_PATIENCE) -> T:
     try:
         return future.result(patience)
     except ConnectionError:

@@ -11,7 +11,7 @@ from ..engine.nvml import GpuUse
 from ..errors import GpuSnapError, explain
 from ..store.arrays import Catalog
 from . import fast_memory
-from .exchange import END_CELL
+from .answers import END_CELL
 from .job import Job
 from .kernel import Kernel
 from .process import KernelProcess, Suspension

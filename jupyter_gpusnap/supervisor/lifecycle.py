@@ -118,7 +118,7 @@ class Lifecycle:
             if self.kernel.stalled and failure is None:
                 self._reporter.warn(job)  # its cell cannot go on yet, and would say nothing
             if failure is not None and job.for_waiting_cells:
-                self.kernel.exchange.fail_waiting(failure)
+                self.kernel.exchange.answers.fail_waiting(failure)
             self._reporter.conclude(job, failure, self.kernel.sleep_state or "running")
             self.kernel.exchange.unpause()
             self.kernel.store.send_changes()

@@ -46,7 +46,7 @@ def serve(lifecycle: Lifecycle, call: Call) -> None:
             log.exception("%%gpusnap failed")
         outcome = {"error": explain(error).to_json()}
     ends_asleep = verb in ("suspend", "hibernate", "load") and kernel.sleep_state is not None
-    kernel.exchange.answer(call, outcome, asleep=ends_asleep and not kernel.stalled)
+    kernel.exchange.answers.answer(call, outcome, asleep=ends_asleep and not kernel.stalled)
 
 
 def _say(text: str, warnings: Sequence[str] = ()) -> Outcome:

@@ -14,7 +14,7 @@ from ..engine.privilege import Route
 from ..errors import GpuSnapError
 from ..store.manifest import RunningCell, Snapshot
 from . import arrays, check, gpu, pack
-from .exchange import END_CELL
+from .answers import END_CELL
 from .job import Job
 from .kernel import Kernel
 from .process import KernelProcess
