@@ -1,9 +1,14 @@
+import json
+from dataclasses import dataclass
+
 import pytest
 
 pytest.register_assert_rewrite("support")
 
+from jupyter_gpusnap.cli.main import main
 from jupyter_gpusnap.engine import nvml, privilege
 from jupyter_gpusnap.server.config import configuration, settings_from
+from jupyter_gpusnap.store.store import Store
 
 from support import users
 from support.site import Site
@@ -53,3 +58,38 @@ def notebook(server, request):
     notebook = server.open(f"{abs(hash(request.node.nodeid))}.ipynb")
     yield notebook
     notebook.close()
+
+
+@dataclass
+class Outcome:
+    code: int
+    value: object
+    text: str
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """`cli(store, *args)` is the command line with --json, in this process: importing s3fs takes a second."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JUPYTER_CONFIG_DIR", str(tmp_path / "config"))
+
+    def run(store, *args):
+        monkeypatch.setenv("JUPYTER_GPUSNAP_DIR", str(store.root))
+        monkeypatch.setenv("JUPYTER_GPUSNAP_REMOTE", getattr(store, "url", ""))
+        code = main([*map(str, args), "--json"])
+        out, err = capsys.readouterr()
+        value = json.loads(out)
+        assert code == 0 or (value["message"] and value["hint"] and value["code"] != "internal")
+        return Outcome(code, value, out + err)
+
+    return run
+
+
+@pytest.fixture
+def here(tmp_path):
+    return Store(tmp_path / "here")
+
+
+@pytest.fixture
+def there(tmp_path):
+    return Store(tmp_path / "there")

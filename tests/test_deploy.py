@@ -10,7 +10,7 @@ from support.api import remember
 from support.faults import Faults
 from support.host import wait_for
 
-SCRIPT = Path(__file__).parents[2] / "etc" / "deploy" / "jupyter.sbatch"
+SCRIPT = Path(__file__).parents[1] / "etc" / "deploy" / "jupyter.sbatch"
 
 
 def test_the_batch_script_saves_once_however_often_it_is_told_to_end(site, monkeypatch):
