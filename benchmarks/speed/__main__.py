@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import json
 import os
 import platform
 import statistics
@@ -28,7 +29,7 @@ from jupyter_gpusnap.units import GIB, parse_size
 ON_A_GPU = ["cupy:8GiB", "torch:8GiB", "cupy:32GiB", "torch:32GiB", "transformer", "compiled"]
 # A virtual machine hands freed memory back to its host in this time, and is slow to get it again.
 # Without the wait, whichever path ran second would find it at hand.
-_SETTLE_SECONDS = 5
+_SETTLE_SECONDS = 3
 
 
 def _medians(rounds: list[Figures]) -> Figures:
@@ -41,6 +42,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", metavar="WORKLOAD[:SIZE]", help=f"of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the times, as .svg or .png")
     parser.add_argument("--rounds", type=int, default=1, help="give the medians of this many")
+    parser.add_argument("--keep", type=Path, metavar="FILE", help="add the figures to this JSON file, and chart it all")
     options = parser.parse_args()
     runs = {}
     for run in options.runs or [*ON_A_GPU * bool(gpus), "numpy:1GiB"]:
@@ -64,7 +66,7 @@ def main() -> None:
         largest = max(size for _, size in runs.values())
         rates = limits.measure(path, min(largest, 8 * GIB), any(workload.gpu for workload, _ in runs.values()))
     print("Limits:", ", ".join(f"{name} {rate / 1e9:.2f} GB/s" for name, rate in rates.items()), flush=True)
-    results: report.Results = {}
+    results: report.Results = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
     criu = privilege.require_criu(settings)
     for run, (workload, size) in runs.items():
         rounds: dict[Any, list[Figures]] = {ours.measure: [], functools.partial(stock.measure, criu=criu): []}
@@ -72,8 +74,10 @@ def main() -> None:
             with folder() as path:
                 time.sleep(_SETTLE_SECONDS)
                 rounds[measure].append(measure(workload, size, path))
-        results[run] = tuple(map(_medians, rounds.values()))
-        print("\n" + report.table(run, *results[run], rates), flush=True)
+        results[run] = (*map(_medians, rounds.values()), rates)
+        print("\n" + report.table(run, *results[run]), flush=True)
+        if options.keep:
+            options.keep.write_text(json.dumps(results, indent=1))
     if options.chart:
         report.chart(results, options.chart)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 from common import Figures, evict, require_same, step_seconds, timing
 from workloads import Workload
 
@@ -83,7 +84,7 @@ def measure(workload: Workload, size: int, folder: Path) -> Figures:
         for name in ("load", "cold load"):
             notebook = _load(server, figures, name)
             require_same(notebook.run, workload, expected)
-            if name == "cold load" and workload.gpu:
+            if name == "cold load" and workload.gpu and size > ALLOWANCE:
                 _with_little_memory(notebook, workload, expected, figures)
             notebook.close()
             evict(folder / "store")
@@ -91,11 +92,11 @@ def measure(workload: Workload, size: int, folder: Path) -> Figures:
 
 
 def _with_little_memory(notebook: Notebook, workload: Workload, expected: str, figures: Figures) -> None:
-    """Save and load with the server in a control group that has ALLOWANCE beyond the kernel's own memory."""
-    server, limit = notebook.server, _ask(notebook, "")["host_bytes"] + ALLOWANCE
+    """Save and load with the server in a control group that may take only ALLOWANCE more, page cache included."""
+    server = notebook.server
     for name in ("first", "second"):
         server.request("DELETE", f"api/gpusnap/snapshots/{name}")
-    with _confined(server.process.pid, limit) as confined:
+    with _confined(server.process.pid, ALLOWANCE) as confined:
         if confined:
             with timing(figures, "save, little memory"):
                 _ask(notebook, "snapshot", name="first")
@@ -105,8 +106,6 @@ def _with_little_memory(notebook: Notebook, workload: Workload, expected: str, f
 
 @contextlib.contextmanager
 def _confined(pid: int, limit: int) -> Iterator[bool]:
-    import psutil
-
     def move(target: Path) -> None:
         top = psutil.Process(pid)
         for process in (top, *top.children(recursive=True)):
@@ -115,7 +114,9 @@ def _confined(pid: int, limit: int) -> Iterator[bool]:
 
     lines = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
     home = Path(f"/sys/fs/cgroup/memory{lines['memory']}" if "memory" in lines else f"/sys/fs/cgroup{lines['']}")
-    group = home / f"gpusnap-benchmark-{time.time_ns()}"
+    # In version 2, a group that has processes cannot have limited groups below it, unless it is the root.
+    parent = home if "memory" in lines or lines[""] == "/" else home.parent
+    group = parent / f"gpusnap-benchmark-{time.time_ns()}"
     with contextlib.ExitStack() as undo:
         try:
             group.mkdir()

@@ -1,4 +1,4 @@
-"""The figures as a table beside their targets, and as a chart."""
+"""The figures as a table and as a chart."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from common import Figures
 
 from jupyter_gpusnap.units import format_size
 
-Results = dict[str, tuple[Figures, Figures]]  # ours and stock, for each workload
+Results = dict[str, tuple[Figures, ...]]  # ours, stock and the limits, for each workload
 
 _TIMES = {
     "suspend": "Suspend",
@@ -34,12 +34,8 @@ def _rows(ours: Figures, stock: Figures, limits: Figures) -> Iterator[tuple[str,
         share = ours["second bytes"] / ours["bytes"]
         yield "Second save, 1% changed", f"{ours['second save']:.3g} s, adds {share:.1%}", "", ""
     if "load, little memory" in ours:
-        yield (
-            "Save and load within 8 GiB",
-            "{save, little memory:.3g} s, {load, little memory:.3g} s".format(**ours),
-            "",
-            "",
-        )
+        times = (f"{ours[f'{verb}, little memory']:.3g} s" for verb in ("save", "load"))
+        yield "Save and load within 8 GiB", ", ".join(times), "", ""
     yield "Rebuild, against a cached load", f"{ours['rebuild']:.3g} s", "", f"{ours['rebuild'] / ours['load']:.3g}x"
     for tool in ("torch.save", "dill"):
         if f"{tool} load" in stock:
@@ -54,16 +50,18 @@ def table(name: str, ours: Figures, stock: Figures, limits: Figures) -> str:
 def chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((8, 2.3 * len(results)), layout="constrained")
-    for axes, (name, pair) in zip(figure.subplots(len(results), squeeze=False)[:, 0], results.items(), strict=True):
+    rows = -(-len(results) // 2)
+    figure = Figure((10, 2.3 * rows + 0.3), layout="constrained")
+    for number, (name, (*pair, _)) in enumerate(results.items(), start=1):
+        axes = figure.add_subplot(rows, 2, number)
         keys = [key for key in _TIMES if key != "step" and all(key in figures for figures in pair)]
         for figures, label, shift, colour in zip(pair, ("gpusnap", "stock"), (-0.2, 0.2), ("C0", "0.7"), strict=True):
-            places = [number + shift for number in range(len(keys))]
+            places = [place + shift for place in range(len(keys))]
             bars = axes.barh(places, [figures[key] for key in keys], 0.4, label=label, color=colour)
-            axes.bar_label(bars, fmt="%.2g", padding=2, fontsize=8)
+            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
         axes.set_yticks(range(len(keys)), [_TIMES[key] for key in keys])
         axes.invert_yaxis()
         axes.set(title=name, xlabel="seconds")
-        axes.margins(x=0.3)  # room for the legend
-        axes.legend(loc="lower right")
+        axes.margins(x=0.1)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.savefig(path)

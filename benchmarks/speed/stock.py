@@ -94,20 +94,17 @@ def measure(workload: Workload, size: int, folder: Path, criu: str) -> Figures:
                 _other_tools(run, workload, folder, figures)
             # A plain dump fails on these.
             run("import sys\nif m := sys.modules.get('torch._inductor.async_compile'): m.shutdown_compile_workers()")
-            if workload.gpu:
-                with timing(figures, "suspend"):
-                    kernel.suspend()
-                with timing(figures, "resume"):
-                    kernel.resume()
-                    run("pass")
-                require_same(run, workload, expected)
 
         with timing(figures, "save"):
             with timing(figures, "standstill"):
-                kernel.suspend()
+                with timing(figures, "suspend"):
+                    kernel.suspend()
                 kernel.criu("dump", "--tree", str(kernel.pid), "--leave-running", "--ghost-limit", "1G")
-                kernel.resume()
+                with timing(figures, "resume"):
+                    kernel.resume()
             sync(kernel.images)
+        with kernel.connected() as run:
+            require_same(run, workload, expected)
         figures["bytes"] = sum(path.stat().st_size for path in kernel.images.iterdir())
 
         for name in ("load", "cold load"):

@@ -24,7 +24,7 @@ _TRANSFORMER = """
 import torch
 layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, dropout=0.0, batch_first=True, device="cuda")
 model = torch.nn.TransformerEncoder(layer, {layers})
-batch = torch.randn(8, 512, 1024, device="cuda")
+batch = torch.randn(4, 256, 1024, device="cuda")
 """
 _TRAINING = """
 optimizer = torch.optim.Adam(model.parameters(), 1e-5)
