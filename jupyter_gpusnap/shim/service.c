@@ -18,19 +18,16 @@ struct reply { uint64_t result, address, size; };
 
 static struct session {
     CUcontext context;
-    CUstream streams[2];
+    CUstream stream;
     char *buffer;
     size_t size;
     int pinned;
 } session;
 
-/* A copy is answered once the next one has been started, if one is waiting, so that the link is never idle. */
-static struct { int connection, stream; } copying = {-1, 0};
-
 static void close_session(void) {
     if (session.pinned) driver.cuMemHostUnregister(session.buffer);
     if (session.buffer) munmap(session.buffer, session.size);
-    for (int at = 0; at < 2 && session.streams[at]; at++) driver.cuStreamDestroy_v2(session.streams[at]);
+    if (session.stream) driver.cuStreamDestroy_v2(session.stream);
     if (session.context) driver.cuCtxPopCurrent_v2(&session.context);
     memset(&session, 0, sizeof session);
 }
@@ -45,8 +42,7 @@ static CUresult open_session(int shared, size_t size) {
     CUresult result = context ? driver.cuCtxPushCurrent_v2(context) : CUDA_ERROR_NOT_INITIALIZED;
     if (result) return result;
     session.context = context;
-    for (int at = 0; at < 2; at++)
-        if ((result = driver.cuStreamCreate(&session.streams[at], CU_STREAM_NON_BLOCKING))) return result;
+    if ((result = driver.cuStreamCreate(&session.stream, CU_STREAM_NON_BLOCKING))) return result;
     void *buffer = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, shared, 0);
     if (buffer == MAP_FAILED) return CUDA_ERROR_INVALID_VALUE;
     session.buffer = buffer, session.size = size;
@@ -54,19 +50,14 @@ static CUresult open_session(int shared, size_t size) {
     return CUDA_SUCCESS;
 }
 
-static CUresult start_copy(const struct request *request, CUstream stream) {
+static CUresult copy(const struct request *request) {
     if (request->offset > session.size || request->size > session.size - request->offset)
         return CUDA_ERROR_INVALID_VALUE;
     char *place = session.buffer + request->offset;
-    return request->verb == COPY_OUT ? driver.cuMemcpyDtoHAsync_v2(place, request->address, request->size, stream)
-                                     : driver.cuMemcpyHtoDAsync_v2(request->address, place, request->size, stream);
-}
-
-static void finish_copy(void) {
-    if (copying.connection < 0) return;
-    struct reply reply = {.result = driver.cuStreamSynchronize(session.streams[copying.stream])};
-    send(copying.connection, &reply, sizeof reply, MSG_NOSIGNAL);
-    copying.connection = -1;
+    CUresult result = request->verb == COPY_OUT
+        ? driver.cuMemcpyDtoHAsync_v2(place, request->address, request->size, session.stream)
+        : driver.cuMemcpyHtoDAsync_v2(request->address, place, request->size, session.stream);
+    return result ? result : driver.cuStreamSynchronize(session.stream);
 }
 
 static CUresult carry_out(const struct request *request, int shared, struct reply *reply) {
@@ -74,9 +65,9 @@ static CUresult carry_out(const struct request *request, int shared, struct repl
     if (!session.buffer) return CUDA_ERROR_NOT_INITIALIZED;
     switch (request->verb) {
     case BLOCK: return blocks_get(request->offset, &reply->address, &reply->size);
-    case COPY_OUT: case COPY_IN: return start_copy(request, session.streams[!copying.stream]);
+    case COPY_OUT: case COPY_IN: return copy(request);
     case RELEASE: return blocks_release();
-    case RECREATE: return blocks_recreate(session.streams[0]);
+    case RECREATE: return blocks_recreate(session.stream);
     default: return CUDA_ERROR_NOT_SUPPORTED;
     }
 }
@@ -89,17 +80,11 @@ static int answer(int connection) {
     struct iovec data = {&request, sizeof request};
     struct msghdr message = {.msg_iov = &data, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
     int shared = -1;
-    int ended = recvmsg(connection, &message, MSG_CMSG_CLOEXEC) != sizeof request;
-    int is_copy = !ended && (request.verb == COPY_OUT || request.verb == COPY_IN);
-    if (!is_copy) finish_copy();
-    if (ended) return 0;
+    if (recvmsg(connection, &message, MSG_CMSG_CLOEXEC) != sizeof request) return 0;
     if (CMSG_FIRSTHDR(&message)) memcpy(&shared, CMSG_DATA(&control.header), sizeof shared);
     reply.result = carry_out(&request, shared, &reply);
     if (shared >= 0) close(shared);
-    finish_copy();
-    if (!is_copy || reply.result) return send(connection, &reply, sizeof reply, MSG_NOSIGNAL) == sizeof reply;
-    copying.connection = connection, copying.stream = !copying.stream;
-    return 1;
+    return send(connection, &reply, sizeof reply, MSG_NOSIGNAL) == sizeof reply;
 }
 
 static void *serve(void *listener) {
@@ -107,11 +92,7 @@ static void *serve(void *listener) {
     int count = 1;
     pthread_setname_np(pthread_self(), "gpusnap-shim");
     while (!(watched[0].revents & POLLNVAL)) {
-        int ready = poll(watched, count, copying.connection < 0 ? -1 : 0);
-        if (ready <= 0) {
-            finish_copy();
-            continue;
-        }
+        if (poll(watched, count, -1) < 0) continue;
         for (int at = count - 1; at > 0; at--) {
             if (!watched[at].revents || answer(watched[at].fd)) continue;
             /* Before the connection closes, which tells the supervisor that nothing of it is left. */
