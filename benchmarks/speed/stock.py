@@ -127,15 +127,14 @@ def measure(workload: Workload, size: int, folder: Path, criu: str) -> Figures:
 def _other_tools(run: Run, workload: Workload, folder: Path, figures: Figures) -> None:
     """For scale only: neither brings back a process."""
     path = folder / "other"
-    tools = {"dill": ("import dill; dill.dump(data, file)", "dill.load(file)")} if workload.change else {}
+    tool, save, load = "dill", "import dill; dill.dump(data, file)", "dill.load(file)"
     if workload.tensors:
-        tools["torch.save"] = (f"torch.save({workload.tensors}, file)", "torch.load(file)")
-    for tool, (save, load) in tools.items():
-        with timing(figures, f"{tool} save"):
-            run(f"import os\nwith open({str(path)!r}, 'wb') as file: {save}; file.flush(); os.fsync(file.fileno())")
-        with timing(figures, f"{tool} load"):
-            run(f"with open({str(path)!r}, 'rb') as file: {load}")
-        path.unlink()
+        tool, save, load = "torch.save", f"torch.save({workload.tensors}, file)", "torch.load(file)"
+    with timing(figures, f"{tool} save"):
+        run(f"import os\nwith open({str(path)!r}, 'wb') as file: {save}; file.flush(); os.fsync(file.fileno())")
+    with timing(figures, f"{tool} load"):
+        run(f"with open({str(path)!r}, 'rb') as file: {load}")
+    path.unlink()
     # Or the copies that they made would count against the stock path.
     run(
         "import gc, sys; gc.collect()\n"
