@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from ..engine import images, own_files
 from ..engine.held_files import HeldFile, OpenFile
 from ..engine.own_files import TempEntry, TempFolder
 from ..store import chunks
-from ..store.chunks import Advance
 from ..store.draft import Draft
+from .bulk import Bulk
 from .job import Job
 from .saved import IMAGE_PREFIX
 
@@ -55,16 +55,37 @@ def keep_temp(draft: Draft, job: Job, temp: TempFolder, held: list[OpenFile], li
     return tuple(entries)
 
 
-def store_the_rest(
-    draft: Draft, job: Job, folder: Path, held: list[OpenFile], store_gpu_memory: Callable[[Advance], None] | None
-) -> list[HeldFile]:
-    """All at once, so that the store's disk is kept busy while libraries are read from another."""
-    files: list[HeldFile] = []
-    parts = [lambda: files.extend(keep_files(draft, job, held)), lambda: _store_images(draft, job, folder)]
-    if store_gpu_memory:
-        parts.append(lambda: store_gpu_memory(job.advance))
-    chunks.in_parallel(lambda part: part(), [(part,) for part in parts])
-    return files
+class GpuMemory:
+    """Goes to the store in the background, from the moment that it is off the GPU: the disk is the slowest part."""
+
+    def __init__(self, draft: Draft, bulk: Bulk | None, cleanup: contextlib.ExitStack) -> None:
+        self.total_bytes = bulk.block_bytes if bulk else 0
+        self._counts: list[int] = []
+        self._abandoned = False
+        store = cleanup.enter_context(bulk.storing(draft)) if bulk else lambda _: None
+        self._stored = cleanup.enter_context(ThreadPoolExecutor(1)).submit(store, self._advance)
+        cleanup.callback(setattr, self, "_abandoned", True)
+
+    def _advance(self, count: int) -> None:
+        if self._abandoned:
+            raise CancelledError
+        self._counts.append(count)
+
+    def stored_bytes(self) -> int:
+        return sum(self._counts)
+
+    def wait(self, job: Job) -> None:
+        while not wait([self._stored], timeout=0.1).done:
+            job.advance(0)
+        self._stored.result()
+
+
+def store_the_rest(draft: Draft, job: Job, folder: Path, held: list[OpenFile]) -> list[HeldFile]:
+    """Side by side, so that the store's disk is kept busy while libraries are read from another."""
+    with ThreadPoolExecutor(1) as pool:
+        files = pool.submit(keep_files, draft, job, held)
+        _store_images(draft, job, folder)
+        return files.result()
 
 
 def _store_images(draft: Draft, job: Job, folder: Path) -> None:

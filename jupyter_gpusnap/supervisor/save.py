@@ -51,6 +51,7 @@ def save(kernel: Kernel, job: Job, order: SaveOrder) -> Snapshot:
         job.step("pausing")
         after_load = {"text": f"Continuing from snapshot {order.name!r}."} if order.carry_on else END_CELL
         gpu.set_aside(kernel, process, job, undo, after_load)
+        gpu_memory = pack.GpuMemory(draft, process.bulk, cleanup)
 
         folder, memory_bytes = draft.scratch / "images", tree.memory_bytes(process.pids())
         job.step("writing memory", memory_bytes, lambda: pack.image_bytes(folder))
@@ -58,8 +59,6 @@ def save(kernel: Kernel, job: Job, order: SaveOrder) -> Snapshot:
         limit = kernel.settings.file_limit
         held = held_files.capture(folder, process.sandbox.pid, process.temp.path, process.origins, limit, cleanup)
         saved, locator = _record(kernel, process, memory_bytes), arrays.Locator(process, folder)
-        gpu_bytes = gpu.bulk_bytes(process)
-        store_gpu_memory = cleanup.enter_context(process.bulk.storing(draft)) if process.bulk else None
 
         # What the kernel can change must be copied before it runs again.
         volatile = [file for file in held if file.file.writable or file.file.shared_names]
@@ -71,8 +70,10 @@ def save(kernel: Kernel, job: Job, order: SaveOrder) -> Snapshot:
             exchange.unpause()
 
         others = [file for file in held if file not in volatile]
-        job.step("storing", gpu_bytes + pack.image_bytes(folder) + pack.kept_bytes(others))
-        files += pack.store_the_rest(draft, job, folder, others, store_gpu_memory)
+        total_bytes = gpu_memory.total_bytes + pack.image_bytes(folder) + pack.kept_bytes(others)
+        job.step("storing", total_bytes, gpu_memory.stored_bytes)
+        files += pack.store_the_rest(draft, job, folder, others)
+        gpu_memory.wait(job)
         locator.record(draft, files)
 
         job.step("committing")

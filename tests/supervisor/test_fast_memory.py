@@ -8,9 +8,9 @@ import pytest
 from jupyter_gpusnap.units import MIB, parse_size
 
 from support.api import failure, post, state
-from support.faults import FakeGpu, limit_memory
+from support.faults import FakeGpu, Faults, limit_memory
 from support.host import wait_for
-from support.stored import pieces_of, stored_gpu_bytes
+from support.stored import data_files, pieces_of, stored_gpu_bytes
 
 OUT_OF_MEMORY, NOT_READY, UNKNOWN = 2, 600, 999
 WARM = """
@@ -79,6 +79,17 @@ def test_each_fault_leaves_the_kernel_whole(site, gpu, spare_memory):
     assert list((site.store.root / "work").iterdir()) == []
     notebook.run("data[:] = 0\n%gpusnap load asleep")
     unharmed()
+
+
+def test_a_save_that_fails_while_gpu_memory_is_being_stored_leaves_nothing(site, gpu):
+    faults = Faults(site)
+    notebook, unharmed = warm(site.start())
+    steps = faults.steps_of(lambda: notebook.run("%gpusnap save one\n%gpusnap rm one"))
+    for step in steps[steps.index("writing memory") :]:
+        faults.arm("fail", step)
+        assert "injected" in failure(notebook, "%gpusnap save one")
+        unharmed()
+        assert data_files(site.store) == []
 
 
 def test_a_second_save_needs_no_room_for_gpu_memory_that_the_first_has(site, gpu):
