@@ -34,6 +34,7 @@ def test_bad_input_gets_cause_and_remedy_and_the_kernel_lives(notebook):
         ("save " + "x" * 129, "129 characters", "128"),
         ("save -m " + "x" * 2001, "2001 characters", "2000"),
         ("show", "required", "show NAME"),
+        ("auto --keep 5", "are off", "auto 30m --keep 5"),
         ("auto soon", "not a duration", "30m"),
         ("auto 1h --keep 0", "keeps nothing", "1 or more"),
     ):
@@ -52,6 +53,12 @@ def test_a_name_is_replaced_by_its_own_notebook_or_by_force(notebook, server, sh
     other.run("%gpusnap save mine -m third --force")
     assert shared_site.store.get("mine").note == "third" and shared_site.names().count("mine") == 1
     other.close()
+
+
+def test_keep_alone_changes_a_running_timer(notebook):
+    notebook.run("%gpusnap auto 30m")
+    assert "every 30 min, keeping the last 5" in notebook.run("%gpusnap auto --keep 5")
+    notebook.run("%gpusnap auto off")
 
 
 def test_help_and_completion(notebook):
