@@ -8,11 +8,13 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import GpuSnapError, explain
 from ..remote import address
+
+_KERNEL_VERBS = ("save", "load", "suspend", "resume", "hibernate", "status", "check", "auto")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -100,8 +102,17 @@ def _add_kernelspec(command: Callable[[str, str, str], argparse.ArgumentParser])
     sub.add_argument("--force", action="store_true", help="replace a kernelspec that this command did not make")
 
 
+def _options(words: Sequence[str]) -> dict[str, Any]:
+    parser = _parser()
+    if not words:
+        parser.exit(2, parser.format_help())
+    if words[0] in _KERNEL_VERBS:
+        parser.error(f"{words[0]} acts on a running kernel. Run `%gpusnap {words[0]}` in a cell of its notebook.")
+    return {key: value for key, value in vars(parser.parse_args(words)).items() if not key.startswith("_")}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    options = {key: value for key, value in vars(_parser().parse_args(argv)).items() if not key.startswith("_")}
+    options = _options(sys.argv[1:] if argv is None else argv)
     module, _, function = options.pop("function").partition(".")
     try:
         if sys.platform != "linux":

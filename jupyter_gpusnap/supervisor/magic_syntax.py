@@ -26,6 +26,29 @@ USAGE = {
     "help": "help",
 }
 TAKES_NAMES = ("save", "load", "show", "rm")
+TERMINAL_COMMANDS = (
+    "setup",
+    "doctor",
+    "demo",
+    "prune",
+    "verify",
+    "extract",
+    "export",
+    "import",
+    "push",
+    "pull",
+    "sync",
+    "kernelspec",
+)
+# What REST, JupyterLab and other tools call them.
+_OTHER_WORDS = {
+    "snapshot": "save",
+    "checkpoint": "save",
+    "restore": "load",
+    "delete": "rm",
+    "remove": "rm",
+    "wake": "resume",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,11 +94,15 @@ def _words(line: str) -> list[str]:
 
 def parse(line: str) -> tuple[str, argparse.Namespace]:
     verb, *words = _words(line) or ["help"]
-    if verb in ("-h", "--help") or words in (["-h"], ["--help"]):
+    if verb in TERMINAL_COMMANDS:
+        raise GpuSnapError(
+            "bad_request", f"%gpusnap has no verb {verb!r}.", f"Run `jupyter gpusnap {verb}` in a terminal."
+        )
+    if verb == "help" or {"-h", "--help"} & {verb, *words}:
         verb, words = "help", []
     if verb not in USAGE:
-        close = difflib.get_close_matches(verb, USAGE, n=1)
-        guess = f"Did you mean `{close[0]}`? " if close else ""
+        close = difflib.get_close_matches(verb, [*USAGE, *_OTHER_WORDS], n=1)
+        guess = f"Did you mean `{_OTHER_WORDS.get(close[0], close[0])}`? " if close else ""
         raise GpuSnapError(
             "bad_request", f"%gpusnap has no verb {verb!r}.", f"{guess}Its verbs are {', '.join(USAGE)}."
         )

@@ -34,6 +34,11 @@ def test_a_failure_exits_non_zero_with_cause_and_remedy(site):
     assert site.cli("list", "--bogus").returncode == 2
 
 
+def test_no_command_lists_them_and_a_kernels_verb_points_to_the_magic(site):
+    assert (result := site.cli()).returncode == 2 and "describe a snapshot" in result.stderr
+    assert (result := site.cli("save", "warm")).returncode == 2 and "`%gpusnap save` in a cell" in result.stderr
+
+
 def test_the_servers_configuration_is_read(site):
     (site.home / "config").mkdir()
     config = site.home / "config" / "jupyter_server_config.py"

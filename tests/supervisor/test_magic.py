@@ -27,6 +27,9 @@ def test_bad_input_gets_cause_and_remedy_and_the_kernel_lives(notebook):
         ("load", "has no snapshot", "%gpusnap save"),
         ("load nothing", "no snapshot named 'nothing'", "list --all"),
         ("svae", "no verb 'svae'", "Did you mean `save`"),
+        ("restore warm", "no verb 'restore'", "Did you mean `load`"),
+        ("delete warm", "no verb 'delete'", "Did you mean `rm`"),
+        ("doctor", "no verb 'doctor'", "`jupyter gpusnap doctor` in a terminal"),
         ("save --fast", "--fast", "save [NAME]"),
         ("save two words", "words", "quotes"),
         ("save it's", "quotation", "other kind"),
@@ -63,6 +66,7 @@ def test_keep_alone_changes_a_running_timer(notebook):
 
 def test_help_and_completion(notebook):
     notebook.run("%gpusnap save completed")
+    assert "%gpusnap save [NAME]" in notebook.run("%gpusnap help save") == notebook.run("%gpusnap save x -h")
     assert "%gpusnap load [NAME]" in str(notebook.wait(notebook.submit("%gpusnap?")).replies[0]["payload"])
     for code, match in (("%gpusnap sus", "suspend"), ("%gpusnap load comp", "completed")):
         reply = notebook.wait(notebook.send("complete_request", {"code": code, "cursor_pos": len(code)})).replies[0]
