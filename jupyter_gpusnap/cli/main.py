@@ -126,6 +126,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (GpuSnapError, OSError) as error:
         problem = explain(error)
+        problem.hint = problem.hint.replace("`%gpusnap list --all`", "`jupyter gpusnap list`")
         if options.get("as_json"):
             print(json.dumps(problem.to_json()))
         print(f"Error: {problem.message}\n{problem.hint}", file=sys.stderr)

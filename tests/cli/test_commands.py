@@ -31,6 +31,7 @@ def test_a_failure_exits_non_zero_with_cause_and_remedy(site):
     result = site.cli("show", "trainng", "--json")
     assert result.returncode == 1 and json.loads(result.stdout)["code"] == "not_found"
     assert "Did you mean 'training'?" in result.stderr and "Traceback" not in result.stderr
+    assert "`jupyter gpusnap list`" in result.stderr and "%gpusnap" not in result.stderr
     assert site.cli("list", "--bogus").returncode == 2
 
 
