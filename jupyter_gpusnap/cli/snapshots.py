@@ -61,7 +61,8 @@ def list_(settings: Settings, as_json: bool, notebook: str | None, url: str | No
         place, entries = remote.shown, by_hand.entries(remote)
         readable = (entry.content for entry in entries if isinstance(entry.content, Snapshot))
         snapshots = [snapshot for snapshot in readable if notebook in (None, snapshot.notebook)]
-    text = render.as_text(render.listing(snapshots, True)) if snapshots else f"No snapshots in {place}."
+    nothing = f"No snapshots of {notebook} in {place}." if notebook else f"No snapshots in {place}."
+    text = render.as_text(render.listing(snapshots, True)) if snapshots else nothing
     report(as_json, [snapshot.public() for snapshot in snapshots], text)
     for entry in entries:
         if isinstance(entry.content, GpuSnapError):
@@ -111,6 +112,7 @@ def prune(settings: Settings, as_json: bool, limit: str | None, dry_run: bool) -
 
 def verify(settings: Settings, as_json: bool, name: str | None) -> int:
     store = Store(settings.store_dir)
+    only_remote = {entry.name for entry in open_store(settings).listed()} - {entry.name for entry in store.entries()}
     results = []
     for each in [name] if name is not None else dict.fromkeys(entry.name for entry in store.entries()):
         try:
@@ -120,8 +122,13 @@ def verify(settings: Settings, as_json: bool, name: str | None) -> int:
         except GpuSnapError as error:
             if error.code != "not_found":
                 results.append({"name": each, "ok": False, **error.to_json()})
+            elif name in only_remote:
+                hint = "Its bytes are checked as they are downloaded, by a load, `export` or `extract`."
+                raise GpuSnapError("not_found", f"Snapshot {name!r} is only on the remote.", hint) from None
             elif name is not None:
                 raise
     lines = [f"ok      {r['name']!r}" if r["ok"] else f"FAILED  {r['message']} {r['hint']}" for r in results]
+    if only_remote and name is None:
+        lines.append(f"Not checked, because only on the remote: {', '.join(map(repr, sorted(only_remote)))}.")
     report(as_json, results, "\n".join(lines) or f"No snapshots in {store.root}.")
     return 0 if all(result["ok"] for result in results) else 1

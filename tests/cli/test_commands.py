@@ -11,6 +11,7 @@ def test_list_show_verify_prune_and_rm_need_no_server(site):
         put(site.store, name, os.urandom(99), notebook="/b.ipynb", reason="timer")
     assert [entry["name"] for entry in json.loads(site.cli("list", "--json").stdout)] == ["new", "old", "mine é"]
     assert len(site.cli("list", "--notebook", "a.ipynb").stdout.splitlines()) == 2
+    assert f"No snapshots of {site.root / 'c.ipynb'} in" in site.cli("list", "--notebook", "c.ipynb").stdout
     shown = site.cli("show", "mine é").stdout
     assert "a note" in shown and "\x1b" not in shown
 
@@ -24,6 +25,14 @@ def test_list_show_verify_prune_and_rm_need_no_server(site):
     assert json.loads(site.cli("prune", "--limit", "1 B", "--json").stdout)["removed"] == ["old"]
     assert site.cli("rm", "new", "missing").returncode == 1 and site.names() == ["new", "mine é"]
     assert site.cli("rm", "new", "mine é").returncode == 0 and site.names() == []
+
+
+def test_verify_names_what_is_only_on_the_remote(site):
+    put(site.store, "away")
+    site.env["JUPYTER_GPUSNAP_REMOTE"] = str(site.home / "remote")
+    assert site.cli("rm", "away", "--local").returncode == 0
+    assert (result := site.cli("verify")).returncode == 0 and "only on the remote: 'away'" in result.stdout
+    assert (result := site.cli("verify", "away")).returncode == 1 and "'away' is only on the remote" in result.stderr
 
 
 def test_a_failure_exits_non_zero_with_cause_and_remedy(site):
