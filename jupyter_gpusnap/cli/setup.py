@@ -35,6 +35,8 @@ def run(settings: Settings, as_json: bool, mirror: str | None, suite: str | None
         criu = None
     if criu is None:
         criu = _fetch(settings, mirror, suite)
+    elif mirror or suite:
+        _say("Note: nothing was fetched, because there is a CRIU already. Add --force to fetch one all the same.")
     # Installed all the same: the remedy names its path.
     privilege.working_route(dataclasses.replace(settings, criu_path=criu))
     if privilege.find_criu(settings) != criu:

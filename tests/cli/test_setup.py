@@ -28,6 +28,11 @@ def test_an_ordinary_user_gets_a_working_criu_into_their_own_folder(criu):
         site.close()
 
 
+def test_a_suite_that_is_not_used_is_remarked_on(site):
+    result = site.cli("setup", "--suite", "testing")
+    assert result.returncode == 0 and "nothing was fetched" in result.stderr and "--force" in result.stderr
+
+
 def test_an_unsigned_mirror_is_refused(tmp_path):
     suite = tmp_path / "mirror" / "dists" / "testing"
     suite.mkdir(parents=True)
