@@ -26,6 +26,6 @@ def run(settings: Settings, as_json: bool, name: str, output: str, force: bool) 
             extract.write(reader, plan, file, meter.advance)
     names = [array.name for array in plan.arrays]
     rest = f"Not recovered:{missing}" if missing else "Every array that was found was recovered."
-    text = f"Wrote {len(names)} arrays ({format_size(plan.size)}) to {target}.\n{rest}"
+    text = f"Wrote {len(names)} array{'s' * (len(names) != 1)} ({format_size(plan.size)}) to {target}.\n{rest}"
     report(as_json, {"file": str(target), "bytes": plan.size, "arrays": names, "missing": plan.missing}, text)
     return 0

@@ -80,8 +80,8 @@ def as_text(rows: Rows) -> str:
 
 def as_html(rows: Rows, header: bool) -> str:
     def cell(text: str, heading: bool) -> str:
-        tag = "th" if heading else "td"
-        return f'<{tag} style="text-align:left">{html.escape(text)}</{tag}>'
+        tag, wrapping = ("th", ";white-space:nowrap") if heading else ("td", "")
+        return f'<{tag} style="text-align:left{wrapping}">{html.escape(text)}</{tag}>'
 
     lines = (
         "".join(cell(text, (number if header else column) == 0) for column, text in enumerate(row))

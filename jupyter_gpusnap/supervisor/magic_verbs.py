@@ -170,9 +170,10 @@ class Verbs:
 
     def check(self) -> Outcome:
         report = self._lifecycle.check(self._call)
+        gpu = f"{format_size(report.gpu_bytes)} GPU, " if report.gpu_bytes else ""
         size = (
             f"about {format_size(report.size_bytes)} "
-            f"({format_size(report.gpu_bytes)} GPU, {format_size(report.host_bytes)} host memory, "
+            f"({gpu}{format_size(report.host_bytes)} host memory, "
             f"{format_size(report.file_bytes)} of libraries and files, which snapshots share)"
         )
         if report.problems:
