@@ -44,7 +44,7 @@ export class Actions {
     const { model, trans } = this;
     const title = trans.__('The snapshot was not saved');
     try {
-      const snapshot = await this.work(watcher, trans.__('Saving %1', label(watcher)), kernel =>
+      const snapshot = await this.work(watcher, trans.__('Saving the kernel of %1', label(watcher)), kernel =>
         model.api.save(kernel, order)
       );
       const saved = trans.__('Saved “%1” (%2).', words.shorten(snapshot.name), words.size(snapshot.size_bytes));
@@ -127,7 +127,7 @@ export class Actions {
   async suspend(watcher: Watcher): Promise<void> {
     const { trans } = this;
     await this.reporting(trans.__('The kernel was not suspended'), async () => {
-      const status = await this.change(watcher, 'suspend', trans.__('Suspending %1', label(watcher)));
+      const status = await this.change(watcher, 'suspend', trans.__('Suspending the kernel of %1', label(watcher)));
       if (status.state === 'suspended') {
         toasts.succeeded(trans.__('Freed %1 of GPU memory.', words.size(status.suspended_bytes)));
       } else {
@@ -139,14 +139,14 @@ export class Actions {
   async hibernate(watcher: Watcher): Promise<void> {
     const { trans } = this;
     await this.reporting(trans.__('The kernel was not hibernated'), () =>
-      this.change(watcher, 'hibernate', trans.__('Hibernating %1', label(watcher)))
+      this.change(watcher, 'hibernate', trans.__('Hibernating the kernel of %1', label(watcher)))
     );
   }
 
   async resume(watcher: Watcher): Promise<void> {
     const { trans } = this;
     await this.reporting(trans.__('The kernel was not resumed'), async () => {
-      const { warnings } = await this.change(watcher, 'resume', trans.__('Resuming %1', label(watcher)));
+      const { warnings } = await this.change(watcher, 'resume', trans.__('Resuming the kernel of %1', label(watcher)));
       toasts.succeeded(trans.__('The kernel of %1 is running.', label(watcher)));
       if (warnings?.length) {
         await this.dialogs.warnings(trans.__('Resumed with warnings'), trans.__('What has changed:'), warnings);
@@ -181,7 +181,7 @@ export class Actions {
   async check(watcher: Watcher): Promise<void> {
     const { model, trans } = this;
     await this.reporting(trans.__('The kernel was not checked'), async () => {
-      const title = trans.__('Checking %1', label(watcher));
+      const title = trans.__('Checking the kernel of %1', label(watcher));
       await this.dialogs.check(await this.work(watcher, title, kernel => model.api.check(kernel)));
     });
   }

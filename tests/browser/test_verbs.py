@@ -61,6 +61,7 @@ def test_progress_check_suspend_and_timer(lab, criu):
 
     lab.save_button.click()
     expect(lab.status).to_have_text(re.compile(r"Saving: writing memory, \d.* of [\d.]+ MiB"))
+    lab.wait_for_toast("Saving the kernel of work.ipynb")
     lab.wait_for_toast("writing memory, ")
     gate.touch()
     lab.wait_for_toast("Saved “work-")
