@@ -83,12 +83,16 @@ export async function askSnapshot(
   trans: TranslationBundle
 ): Promise<string | null> {
   const own = (snapshot: Snapshot) => notebook !== null && snapshot.notebook === notebook;
+  const describe = (snapshot: Snapshot) => {
+    const facts = [!own(snapshot) && snapshot.notebook, words.age(snapshot, trans), words.size(snapshot.size_bytes)];
+    return `${snapshot.name} (${facts.filter(Boolean).join(', ')})`;
+  };
   const group = (label: string, members: Snapshot[]) =>
     members.length > 0 && (
       <optgroup label={label}>
         {members.map(snapshot => (
           <option key={snapshot.id} value={snapshot.name}>
-            {`${snapshot.name} (${words.age(snapshot, trans)}, ${words.size(snapshot.size_bytes)})`}
+            {describe(snapshot)}
           </option>
         ))}
       </optgroup>

@@ -4,6 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
+from support.stored import put
+
 NAME, NOTE = "<img src=x id=injected> 50%? #é", "<b id=injected>bold<b>"
 BUSY = """
 import os, time
@@ -50,6 +52,21 @@ def test_save_load_open_and_delete(lab):
     lab.press("Delete")
     expect(lab.panel).to_contain_text("No snapshots yet")
     assert lab.site.names() == []
+
+
+def test_the_delete_command_offers_a_list_that_names_other_notebooks(lab):
+    lab.open("work.ipynb", "pass")
+    put(lab.site.store, "theirs", notebook=str(lab.site.root / "other.ipynb"))
+    put(lab.site.store, "ours", notebook=str(lab.site.root / "work.ipynb"))
+    lab.menu("Kernel", "Delete Kernel Snapshot…")
+    choice = lab.dialog.get_by_role("combobox")
+    expect(choice).to_have_css("appearance", "auto")
+    expect(choice.locator("option")).to_contain_text(["ours (just now, ", "theirs (other.ipynb, just now, "])
+    choice.select_option("theirs")
+    lab.press("Continue")
+    lab.press("Delete")
+    lab.wait_for_toast("Deleted “theirs”")
+    assert lab.site.names() == ["ours"]
 
 
 def test_a_thousand_snapshots(lab):
