@@ -62,7 +62,11 @@ export class Dialogs {
 
   /** With `override`, the label of a button that does it anyway; true if that was pressed. */
   problem(title: string, problem: Problem, override?: string): Promise<boolean> {
-    return this.show(title, <ProblemView problem={problem} />, override);
+    // The remedy is written for the magic. Here the button stands for its flag.
+    const hint = override
+      ? problem.hint.replace(/load with --force/g, 'load anyway').replace(/ with --force/g, '')
+      : problem.hint;
+    return this.show(title, <ProblemView problem={{ code: problem.code, message: problem.message, hint }} />, override);
   }
 
   warnings(title: string, heading: string, warnings: string[]): Promise<boolean> {

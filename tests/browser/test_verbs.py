@@ -95,7 +95,7 @@ def test_refusals_show_their_remedy_and_can_be_overridden(lab):
     port = int(lab.run(0))
 
     lab.save_as("best")
-    expect(lab.dialog).to_contain_text("Choose another name")
+    expect(lab.dialog).to_contain_text("Choose another name, or replace that snapshot.")
     lab.press("Replace It")
     lab.wait_for_toast("Saved “best”")
     assert os.path.basename(lab.site.store.get("best").notebook) == "work.ipynb"
@@ -106,7 +106,7 @@ def test_refusals_show_their_remedy_and_can_be_overridden(lab):
         lab.press("Load")
         expect(lab.dialog).to_contain_text("Replace the kernel?")
         lab.press("Load")
-        expect(lab.dialog).to_contain_text(re.compile(f"was not loaded.*port {port}.*End that program"))
+        expect(lab.dialog).to_contain_text(re.compile(f"was not loaded.*port {port}.*End that program, or load anyway"))
         lab.press("Load Anyway")
         expect(lab.dialog).to_contain_text(re.compile(f"Loaded with warnings.*{port}"))
         lab.press("Close")
