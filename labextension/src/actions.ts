@@ -155,18 +155,10 @@ export class Actions {
   }
 
   async toggleTimer(watcher: Watcher): Promise<void> {
-    const { model, trans } = this;
-    await this.reporting(trans.__('Periodic snapshots were not changed'), async () => {
-      const timer = watcher.status?.auto ? { every: 'off' } : await forms.askTimer(trans);
-      if (timer) {
-        const { auto } = await watcher.during(() => model.api.auto(requireKernel(watcher, trans).id, timer));
-        toasts.succeeded(
-          auto
-            ? trans.__('Saving every %1, and keeping the last %2.', words.duration(auto.seconds, trans), auto.keep)
-            : trans.__('Periodic snapshots are off.')
-        );
-      }
-    });
+    let timer = watcher.status?.auto ? { every: 'off' } : await forms.askTimer(this.trans);
+    while (timer && (await this.setTimer(watcher, timer))?.code === 'bad_request') {
+      timer = await forms.askTimer(this.trans, timer);
+    }
   }
 
   async status(watcher: Watcher): Promise<void> {
@@ -184,6 +176,23 @@ export class Actions {
       const title = trans.__('Checking the kernel of %1', label(watcher));
       await this.dialogs.check(await this.work(watcher, title, kernel => model.api.check(kernel)));
     });
+  }
+
+  private async setTimer(watcher: Watcher, timer: forms.Timer): Promise<Problem | null> {
+    const { model, trans } = this;
+    try {
+      const { auto } = await watcher.during(() => model.api.auto(requireKernel(watcher, trans).id, timer));
+      toasts.succeeded(
+        auto
+          ? trans.__('Saving every %1, and keeping the last %2.', words.duration(auto.seconds, trans), auto.keep)
+          : trans.__('Periodic snapshots are off.')
+      );
+      return null;
+    } catch (error) {
+      const problem = explain(error);
+      await this.dialogs.problem(trans.__('Periodic snapshots were not changed'), problem);
+      return problem;
+    }
   }
 
   private async replaceKernel(watcher: Watcher, snapshot: Snapshot, force: boolean): Promise<void> {

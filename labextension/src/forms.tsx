@@ -58,16 +58,21 @@ export async function askName(trans: TranslationBundle, earlier: SaveOrder = {})
   return values && { name: values.name.trim() || undefined, note: values.note };
 }
 
-export async function askTimer(trans: TranslationBundle): Promise<{ every: string; keep: number } | null> {
+export interface Timer {
+  every: string;
+  keep?: number;
+}
+
+export async function askTimer(trans: TranslationBundle, earlier?: Timer): Promise<Timer | null> {
   const fields = (
     <>
       <label>
         {trans.__('Every')}
-        <input name="every" className="jp-mod-styled" defaultValue="30 min" required />
+        <input name="every" className="jp-mod-styled" defaultValue={earlier?.every ?? '30 min'} required />
       </label>
       <label>
         {trans.__('Snapshots to keep')}
-        <input name="keep" className="jp-mod-styled" type="number" min={1} defaultValue={3} required />
+        <input name="keep" className="jp-mod-styled" type="number" min={1} defaultValue={earlier?.keep ?? 3} required />
       </label>
     </>
   );

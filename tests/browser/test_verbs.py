@@ -74,6 +74,11 @@ def test_progress_check_suspend_and_timer(lab, criu):
     lab.wait_for_toast("nothing to free")
 
     lab.menu("Kernel", "Save Snapshots Periodically")
+    lab.dialog.get_by_label("Every").fill("soon")
+    lab.press("Turn On")
+    expect(lab.dialog).to_contain_text("not a duration")
+    lab.press("Close")
+    expect(lab.dialog.get_by_label("Every")).to_have_value("soon")
     lab.dialog.get_by_label("Every").fill("2h")
     lab.press("Turn On")
     lab.wait_for_toast("Saving every 2 h")
