@@ -6,6 +6,7 @@ import argparse
 import importlib
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -121,8 +122,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         logging.getLogger().addHandler(logging.NullHandler())  # storage libraries warn with URLs and keys
         run = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-        return int(run(settings_from(configuration()), **options))
+        status = int(run(settings_from(configuration()), **options))
+        print(end="", flush=True)  # here, where a reader that has left can be dealt with
+        return status
     except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python tries again as it exits, and complains
         return 1
     except (GpuSnapError, OSError) as error:
         problem = explain(error)

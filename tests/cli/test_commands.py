@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 
 from support.stored import put
 
@@ -47,6 +49,15 @@ def test_a_failure_exits_non_zero_with_cause_and_remedy(site):
 def test_no_command_lists_them_and_a_kernels_verb_points_to_the_magic(site):
     assert (result := site.cli()).returncode == 2 and "describe a snapshot" in result.stderr
     assert (result := site.cli("save", "warm")).returncode == 2 and "`%gpusnap save` in a cell" in result.stderr
+
+
+def test_a_reader_that_has_left_causes_no_complaint(site):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "jupyter_gpusnap.cli.main", "list"]
+    with open(writer, "wb") as pipe:
+        result = subprocess.run(command, env=site.env | {"PYTHONUNBUFFERED": ""}, stdout=pipe, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (1, b"")
 
 
 def test_the_servers_configuration_is_read(site):
