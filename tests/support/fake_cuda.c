@@ -43,7 +43,8 @@ int fakeUseGpu(void) {
     pthread_t thread;
     pthread_create(&thread, NULL, idle, NULL);
     pthread_setname_np(thread, "cuda0000000000a");
-    return mirror(getpid(), self.state = RUNNING);
+    self.state = RUNNING;
+    return fclose(open_file("new", getpid(), "w")); /* only from outside can its pid on the host be seen */
 }
 /* Work on the GPU: it waits at the lock, and the lock waits for it. */
 void fakeIncrement(unsigned char *data, size_t size, int microseconds) {

@@ -41,10 +41,14 @@ def pretend_a_gpu(folder):
     import json
     from pathlib import Path
 
-    from jupyter_gpusnap.engine import cuda, nvml, preload
+    from jupyter_gpusnap.engine import cuda, nvml, preload, tree
     from jupyter_gpusnap.supervisor import gpu
 
     def gpus():
+        for pid in tree.descendants(os.getpid()):
+            if (new := Path(folder, f"new{tree.inner_pid(pid)}")).exists():
+                new.write_text("0")
+                new.replace(Path(folder, f"state{pid}"))
         states = {int(path.name[5:]): path.read_text() for path in Path(folder).glob("state*")}
         card = {
             "uuid": f"GPU-{'0' * 32}",
