@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -121,7 +121,7 @@ def capture(
                     code=status.st_ino in code,
                     locked=identity(status) in locked,
                     unlinked=number in links,
-                    shared_names=_shared_names(root, status.st_ino) if is_shared else (),
+                    shared_names=shared_names(root, status.st_ino) if is_shared else (),
                 )
             else:
                 os.close(fd)
@@ -132,16 +132,17 @@ def capture(
         # CRIU leaves these for its first restore to use up. The snapshot holds their bytes instead.
         for link in set(links.values()):
             Path(root + os.fsdecode(entries[link].name)).unlink(missing_ok=True)
-    return _name_copies(list(found.values()), temp, limit)
+    return _name_copies(list(found.values()), temp, set(origins.values()), limit)
 
 
-def _name_copies(found: list[OpenFile], temp: str, limit: int) -> list[OpenFile]:
+def _name_copies(found: list[OpenFile], temp: str, on_copies: set[str], limit: int) -> list[OpenFile]:
     wanted = {
         f"file-{held.file.ids[0]}": held.file
         for held in found
         if not held.file.append and os.access(held.path, os.R_OK)
     }
     always = {n for n, f in wanted.items() if f.code or f.unlinked or f.shared_names or f.path.startswith(temp + "/")}
+    always |= {n for n, f in wanted.items() if f.path in on_copies}  # the original is not what the kernel has
     kept = always | choose_kept(((n, f.size, f.writable) for n, f in wanted.items() if n not in always), limit)
     return [
         OpenFile(dataclasses.replace(held.file, kept=name), held.fd)
@@ -151,46 +152,6 @@ def _name_copies(found: list[OpenFile], temp: str, limit: int) -> list[OpenFile]
     ]
 
 
-def _shared_names(root: str, inode: int) -> tuple[str, ...]:
+def shared_names(root: str, inode: int) -> tuple[str, ...]:
     with os.scandir(root + SHARED_MEMORY) as listing:
         return tuple(e.name for e in listing if e.inode() == inode and not e.name.startswith("link_remap."))
-
-
-def deleted_mappings(pids: list[int]) -> list[tree.Mapping]:
-    """Of real files: anonymous shared memory shows as deleted too."""
-    return [
-        area
-        for area in tree.mappings(pids)
-        if area.path.endswith(tree.DELETED) and not area.path.startswith(("/dev/zero", "/SYSV", "/memfd:", "/anon_"))
-    ]
-
-
-def routes_to_deleted(keeper: int) -> dict[str, str | None]:
-    """For each deleted, mapped file, a path inside the sandbox that still leads to it, if there is one."""
-    pids = tree.descendants(keeper)
-    handles = {d.status.st_ino: d for d in tree.descriptors(pids) if stat.S_ISREG(d.status.st_mode)}
-    routes: dict[str, str | None] = {}
-    for area in deleted_mappings(pids):
-        names = _shared_names(f"/proc/{keeper}/root", area.inode) if area.path.startswith(SHARED_MEMORY) else ()
-        handle = handles.get(area.inode)
-        if names:
-            routes[area.path] = f"{SHARED_MEMORY}/{names[0]}"
-        else:
-            routes[area.path] = f"/proc/{tree.inner_pid(handle.pid)}/fd/{handle.fd}" if handle else None
-    return routes
-
-
-@contextlib.contextmanager
-def deleted_files_reachable(keeper: int) -> Iterator[None]:
-    """In a user namespace CRIU opens a mapped file by the name in /proc/PID/maps, "(deleted)" and all.
-
-    So for the length of a dump, a symbolic link of exactly that name leads to the file.
-    """
-    with contextlib.ExitStack() as links:
-        for name, route in routes_to_deleted(keeper).items():
-            if route is not None:
-                link = Path(f"/proc/{keeper}/root{name}")
-                with contextlib.suppress(OSError):
-                    link.symlink_to(route)
-                    links.callback(link.unlink, missing_ok=True)
-        yield

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..units import format_size
-from . import criu, cuda, held_files, tree
+from . import criu, cuda, deleted_files, tree
 from .nvml import Gpu
 
 # Device numbers that CRIU dumps: memory devices (/dev/null and its kin) and terminals.
@@ -65,17 +65,10 @@ def for_dump(keeper: int, user_namespace: bool, holder: Holder) -> list[Obstacle
         what, remedy = _undumpable(handle)
         if what:
             found.append(Obstacle(f"{_sentence(holder(handle.pid, handle.fd))} holds {what}.", remedy))
-    if user_namespace:
-        for name, route in held_files.routes_to_deleted(keeper).items():
-            if route is None:
-                path = name.removesuffix(tree.DELETED)
-                found.append(
-                    Obstacle(
-                        f"The kernel has {path} mapped, which has since been deleted or replaced; "
-                        "in a user namespace CRIU cannot read such a file.",
-                        "Release whatever maps it. If it is a library, restart the kernel after upgrading packages.",
-                    )
-                )
+    if user_namespace and (lost := deleted_files.out_of_reach(keeper)):
+        more = f" and {len(lost) - 1} more such files" if len(lost) > 1 else ""
+        cause = f"The kernel has the deleted file {lost[0]}{more} mapped, which CRIU cannot read in a user namespace."
+        found.append(Obstacle(cause, "Release whatever maps it. If it is a library, restart the kernel."))
     return list(dict.fromkeys(found))
 
 

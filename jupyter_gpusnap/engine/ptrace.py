@@ -1,4 +1,4 @@
-"""ptrace: holding threads still, and making another process close a handle."""
+"""ptrace: holding threads still, and making system calls as another process."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _WALL = 0x40000000
 _RAX, _ORIG_RAX, _RIP = 10, 15, 16
 _ARGUMENTS = (14, 13, 12, 7, 9, 8)
 _SYSCALL = b"\x0f\x05"
-SYS_CLOSE, SYS_MMAP, SYS_DUP3 = 3, 9, 292
+SYS_OPEN, SYS_CLOSE, SYS_MMAP, SYS_MPROTECT, SYS_MUNMAP, SYS_MREMAP, SYS_DUP3 = 2, 3, 9, 10, 11, 25, 292
 CAN_INJECT = platform.machine() == "x86_64"
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .. import records
-from ..engine import cuda, held_files, host, nvml, obstacles, placement, privilege, tree
+from ..engine import cuda, deleted_files, held_files, host, nvml, obstacles, placement, privilege, tree
 from ..engine.criu import Criu, CriuFailed
 from ..engine.privilege import Route
 from ..errors import GpuSnapError
@@ -52,6 +52,7 @@ def save(kernel: Kernel, job: Job, order: SaveOrder) -> Snapshot:
         after_load = {"text": f"Continuing from snapshot {order.name!r}."} if order.carry_on else END_CELL
         gpu.set_aside(kernel, process, job, undo, after_load)
         gpu_memory = pack.GpuMemory(draft, process.bulk, cleanup)
+        _copy_replaced_libraries(kernel, process, job)
 
         folder, memory_bytes = draft.scratch / "images", tree.memory_bytes(process.pids())
         job.step("writing memory", memory_bytes, lambda: pack.image_bytes(folder))
@@ -89,6 +90,14 @@ def save(kernel: Kernel, job: Job, order: SaveOrder) -> Snapshot:
     return snapshot
 
 
+def _copy_replaced_libraries(kernel: Kernel, process: KernelProcess, job: Job) -> None:
+    """It needs no undo: the kernel runs on the copies from now on, and cannot tell."""
+    if process.sandbox.user and (files := deleted_files.to_move(process.sandbox.pid)):
+        job.step("copying replaced libraries")
+        workspace = process.resources.enter_context(contextlib.closing(kernel.store.workspace()))
+        deleted_files.move_to_copies(files, workspace.path, process.origins)
+
+
 def _dump(kernel: Kernel, process: KernelProcess, route: Route, folder: Path, outside: tuple[int, ...]) -> None:
     if holders := cuda.device_users(process.pids()):
         who = "The kernel" if holders[0] == process.host_pid() else f"The {tree.describe(holders[0])}"
@@ -101,7 +110,7 @@ def _dump(kernel: Kernel, process: KernelProcess, route: Route, folder: Path, ou
     sandbox = process.sandbox
     criu = Criu(privilege.require_criu(kernel.settings), sandbox, privileged=route is Route.ROOT)
     try:
-        with held_files.deleted_files_reachable(sandbox.pid) if sandbox.user else contextlib.nullcontext():
+        with deleted_files.linked(sandbox.pid) if sandbox.user else contextlib.nullcontext():
             criu.dump(process.root, folder, outside, obstacles.watched_folders(process.pids()))
     except CriuFailed as failure:
         raise failure.explain("save", folder, kernel.store.keep_log) from failure

@@ -1,5 +1,6 @@
 """Refusals: each names its cause and remedy, and the kernel is unharmed. GPU ones are with suspend's tests."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -47,6 +48,22 @@ def test_what_criu_cannot_dump_is_named_by_its_holder(notebook, any_site):
     assert str(log) in error and "Error" in log.read_text()
     assert any_site.names() == []
     unharmed()
+
+
+def test_a_deleted_file_that_is_written_through_a_mapping_needs_privilege(criu):
+    with contextlib.closing(Site(criu, "ordinary")) as site:
+        notebook = site.start().open("a.ipynb")
+        unharmed = remember(notebook)
+        notebook.run(
+            """
+import ctypes
+for name in "abc":
+    with open(name, "w+b") as file:
+        file.truncate(9); os.unlink(name); ctypes.CDLL(None).mmap(None, 9, 3, 1, file.fileno(), None)"""
+        )
+        error = failure(notebook, "%gpusnap save")
+        assert f"deleted file {site.root}/" in error and "2 more such files" in error
+        unharmed()
 
 
 def test_an_unknown_device_is_named(site):

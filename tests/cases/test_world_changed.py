@@ -176,6 +176,35 @@ def test_an_upgraded_library_runs_on_from_its_kept_copy(notebook, site):
     assert not list(site.root.rglob("link_remap*"))
 
 
+def test_a_library_that_is_upgraded_under_a_running_kernel_is_saved_as_it_was(notebook, site):
+    """As pip does it: the old folder is renamed, and then deleted."""
+    package = notebook.folder / "package"
+    package.mkdir()
+    source = b"static int n = 7; static char large[9999999] = {1}; int count(void) { return n += large[0]; }"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", package / "lib.so"], input=source, check=True)
+    notebook.run(
+        """
+import ctypes, multiprocessing, threading
+library = ctypes.CDLL("package/lib.so")
+def count(): return library.count()
+pool = multiprocessing.get_context("fork").Pool(1); pool.apply(count); pool.apply(count)
+counts, stop = [], threading.Event()
+def work():
+    while not stop.wait(0.001): counts.append(count())
+thread = threading.Thread(target=work); thread.start()"""
+    )
+    shutil.rmtree(package.rename(notebook.folder / "~ackage"))
+    assert "would work" in notebook.run("%gpusnap check")
+    notebook.run("%gpusnap save")
+    check = "stop.set(); thread.join(); assert counts == list(range(8, count())); print(pool.apply(count))"
+    assert notebook.run(check) == "10"
+    load(notebook)
+    notebook.run("%gpusnap save")
+    load(notebook)
+    assert notebook.run(check) == "10"
+    assert sorted(path.name for path in notebook.folder.iterdir()) == []
+
+
 def test_a_deleted_folder_and_a_changed_mode_are_reported(notebook):
     notebook.run("open('file', 'w').close(); file = open('file'); os.mkdir('inner'); os.chdir('inner')\n%gpusnap save")
     (notebook.folder / "inner").rmdir()

@@ -1,5 +1,7 @@
 """GPU state that comes back exactly. docs/what-survives.md lists these."""
 
+import subprocess
+
 import pytest
 
 from support.round_trip import Case, round_trip
@@ -161,4 +163,8 @@ def test_comes_back_exactly(site, name):
 
 
 def test_as_any_user(any_site):
-    round_trip(any_site, CASES["torch-dataloader"])
+    """With a library that has been deleted since it was loaded."""
+    subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", any_site.root / "old.so"], check=True)
+    case = CASES["torch-dataloader"]
+    load = "    import ctypes; ctypes.CDLL(os.path.abspath('old.so')); os.unlink('old.so')"
+    round_trip(any_site, Case(f"\n{load}{case.set_up}", case.go_on))

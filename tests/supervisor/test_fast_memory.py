@@ -1,6 +1,7 @@
 """fast_memory when things go wrong, with the real shim on a stand-in for the driver. tests/gpu/ has the real thing."""
 
 import re
+import shutil
 import signal
 
 import pytest
@@ -155,10 +156,25 @@ def work(increment=ctypes.CDLL("libcuda.so.1").fakeIncrement):
         steps.append(increment(ctypes.c_void_p(zeros.ctypes.data), ctypes.c_size_t(len(zeros)), 2000))
 thread = threading.Thread(target=work); thread.start()"""
     )
+    states = {"suspend": "suspended", "resume": "running", "hibernate": "hibernated", "snapshot": None}
     for verb in ("suspend", "resume", "snapshot", "hibernate", "resume", "suspend"):
-        assert post(notebook, verb).get("state") or verb == "snapshot"
+        assert post(notebook, verb).get("state") == states[verb]
         assert (state(notebook)["fast_memory"] or {"path": "fast"})["path"] == "fast"
     notebook.run("stop.set(); thread.join(); assert steps and (zeros == len(steps) % 256).all()")
+
+
+def test_a_suspended_kernel_whose_libraries_were_replaced_is_saved_and_stays_on_the_fast_path(any_site):
+    gpu = FakeGpu(any_site)
+    notebook, unharmed = warm(any_site.start())
+    notebook.run("%gpusnap suspend")
+    for library in gpu.folder.glob("libcudart*"):
+        shutil.copy(library, gpu.folder / "new").replace(library)
+    notebook.run("%gpusnap save one")
+    assert gpu.states() == ["checkpointed"]
+    for line in ("resume", "save two", "load one"):
+        notebook.run(f"%gpusnap {line}")
+        assert state(notebook)["fast_memory"]["path"] == "fast"
+        unharmed()
 
 
 def test_caches_are_left_alone_while_a_thread_could_need_them(site, gpu):
