@@ -125,7 +125,7 @@ paths:
               type: object
               additionalProperties: false
               properties:
-                every: { type: string, default: "off", example: 30m }
+                every: { type: string, example: 30m, description: A duration or `off`. Without it the interval stays }
                 keep: { type: integer, minimum: 1, default: 3 }
       responses:
         "200": { $ref: "#/components/responses/Kernel" }

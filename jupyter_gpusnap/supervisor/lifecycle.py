@@ -234,8 +234,19 @@ class Lifecycle:
             log.warning("Could not remove old automatic snapshots: %s", error)
         return snapshot
 
-    def set_timer(self, every: str, keep: int | None) -> None:
-        seconds, keep = parse_duration(every), _DEFAULT_KEEP if keep is None else keep
+    def set_timer(self, every: str | None, keep: int | None) -> None:
+        """Without `every`, the interval stays as it is."""
+        timer = self.kernel.timer
+        if every is None and keep is None:
+            return
+        if every is not None:
+            seconds = parse_duration(every)
+        elif timer is not None:
+            seconds = timer.seconds
+        else:
+            hint = f"Say how often, as in `%gpusnap auto 30m --keep {keep}`."
+            raise GpuSnapError("bad_request", "Periodic snapshots are off.", hint)
+        keep = _DEFAULT_KEEP if keep is None else keep
         if keep < 1:
             raise GpuSnapError(
                 "bad_request", f"Keeping {keep} snapshots keeps nothing.", "Use 1 or more, or `auto off`."

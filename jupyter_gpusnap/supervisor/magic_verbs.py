@@ -183,13 +183,7 @@ class Verbs:
         return _say(f"A save would work and take {size}.{everything}", report.warnings)
 
     def auto(self, duration: Sequence[str], keep: int | None) -> Outcome:
-        if duration:
-            self._lifecycle.set_timer(" ".join(duration), keep)
-        elif keep is not None:
-            if self._kernel.timer is None:
-                hint = f"Say how often, as in `%gpusnap auto 30m --keep {keep}`."
-                raise GpuSnapError("bad_request", "Periodic snapshots are off.", hint)
-            self._lifecycle.set_timer(f"{self._kernel.timer.seconds:f}", keep)
+        self._lifecycle.set_timer(" ".join(duration) or None, keep)
         timer = self._kernel.timer
         if timer is None:
             return _say("Periodic snapshots are off.")

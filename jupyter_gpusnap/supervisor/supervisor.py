@@ -106,7 +106,7 @@ class Supervisor:
             "suspend": then_status(lifecycle.suspend),
             "resume": lambda: {"warnings": lifecycle.resume(), **lifecycle.status()},
             "hibernate": then_status(lifecycle.hibernate),
-            "auto": then_status(lambda every, keep: lifecycle.set_timer(every or "off", keep)),
+            "auto": then_status(lifecycle.set_timer),
             "check": lambda: lifecycle.check().public(),
             "save_on_exit": save_on_exit,
             "set_notebook": lambda notebook: setattr(self._kernel, "notebook", notebook),

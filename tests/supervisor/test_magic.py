@@ -2,7 +2,7 @@ import pytest
 
 from jupyter_gpusnap.supervisor import magic_syntax
 
-from support.api import failure, remember
+from support.api import failure, post, remember
 
 
 def test_list_show_status_check_and_rm(notebook):
@@ -61,6 +61,7 @@ def test_a_name_is_replaced_by_its_own_notebook_or_by_force(notebook, server, sh
 def test_keep_alone_changes_a_running_timer(notebook):
     notebook.run("%gpusnap auto 30m")
     assert "every 30 min, keeping the last 5" in notebook.run("%gpusnap auto --keep 5")
+    assert post(notebook, "auto", keep=7)["auto"] == post(notebook, "auto")["auto"] == {"seconds": 1800, "keep": 7}
     notebook.run("%gpusnap auto off")
 
 
