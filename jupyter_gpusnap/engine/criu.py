@@ -29,6 +29,7 @@ _KNOWN = (
         "a file that it holds is missing or is changing",
         "Put the file back or wait, then try again.",
     ),
+    ("Invalid value for --|unrecognized option", "host_cannot", "this CRIU is too old", _DOCTOR),
     ("Can't get \\d+:\\d+ opt|kerndat|rseq|vdso", "host_cannot", "this CRIU is too old for this Linux", _DOCTOR),
     (
         "Unseizable|Unable to interrupt",

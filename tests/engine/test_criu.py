@@ -8,6 +8,7 @@ from jupyter_gpusnap.engine.criu import CriuFailed
     [
         ("Can't open file usr/lib/_socket.so on restore: No such file or directory", "a file that it holds"),
         ("File home/namespace/a.csv has bad size 1 (expect 2)", "a file that it holds"),
+        ("Invalid value for --network-lock: skip", "this CRIU is too old"),
         ("Timeout reached. Try to interrupt: 0", "would not stop"),
         ("Can't dump nested pid namespace for 12", "namespaces of its own"),
     ],
