@@ -39,7 +39,7 @@ def run(
         "language": "python",
         # For a signal, VS Code interrupts every process below the supervisor, the keeper and CRIU included.
         "interrupt_mode": "message",
-        "metadata": {"debugger": True},
+        "metadata": {"debugger": True, "supported_encryption": ["curve"]},
     }
     data = Path(prefix, "share", "jupyter").absolute() if prefix else Path(jupyter_data_dir())
     path = data / "kernels" / name / "kernel.json"
