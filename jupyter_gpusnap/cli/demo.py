@@ -70,7 +70,7 @@ def _choose(library: str | None) -> tuple[str, str]:
     if library is None and not gpus:
         library, remark = "numpy", "No NVIDIA GPU here, so this demo uses NumPy."
     elif library is None and importlib.util.find_spec("cupy") is None:
-        extra = "cuda13" if int(gpus[0].driver.partition(".")[0]) >= 580 else "cuda12"
+        extra = "cuda13" if gpus[0].driver_branch >= 580 else "cuda12"
         library, remark = "numpy", f"CuPy is not installed (`pip install '.[{extra}]'`), so this demo uses NumPy."
     library = library or "cupy"
     if library != "numpy" and not gpus:

@@ -29,11 +29,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, function: str, summary: str, reports: bool = True) -> argparse.ArgumentParser:
+    def command(name: str, function: str, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         sub.set_defaults(function=function)
-        if reports:
-            sub.add_argument("--json", dest="as_json", action="store_true", help="report as JSON")
+        sub.add_argument("--json", dest="as_json", action="store_true", help="report as JSON")
         return sub
 
     sub = command("setup", "setup.run", "get a CRIU that works on this host, without root")
