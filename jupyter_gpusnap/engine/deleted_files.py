@@ -92,7 +92,10 @@ def move_to_copies(files: list[list[Mapping]], folder: Path, origins: dict[str, 
                     copies[layout] = folder / str(len(copies)) / os.path.basename(path)
                     origins[str(copies[layout])] = origins.get(path, path)
                     _write_copy(areas, copies[layout])
-                _remap(call, areas, copies[layout])
+                try:
+                    _remap(call, areas, copies[layout])
+                except PermissionError as error:  # as on a disk that is mounted noexec
+                    raise PermissionError(error.errno, error.strerror, str(copies[layout])) from error
 
 
 def _steps(area: Mapping) -> Iterator[tuple[int, bytes]]:
@@ -112,9 +115,12 @@ def _steps(area: Mapping) -> Iterator[tuple[int, bytes]]:
 def _write_copy(areas: list[Mapping], path: Path) -> None:
     """End to end, not at their old offsets: a library maps some pages twice, and changes one of the two."""
     path.parent.mkdir()
-    with open(path, "xb") as file:
-        for area in areas:
-            file.writelines(data for _, data in _steps(area))
+    try:
+        with open(path, "xb") as file:
+            file.writelines(data for area in areas for _, data in _steps(area))
+    except OSError:
+        path.unlink(missing_ok=True)  # or it would keep a full disk full
+        raise
 
 
 def _remap(call: Callable[..., int], areas: list[Mapping], copy: Path) -> None:
