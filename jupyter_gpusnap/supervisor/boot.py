@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sys
 from typing import NoReturn
 
@@ -27,7 +28,9 @@ def main(argv: list[str]) -> NoReturn:
     # Until the relay runs there is nothing to interrupt.
     signal.signal(signal.SIGINT, lambda *_: None)
     process = None
+    reserved = contextlib.ExitStack()
     try:
+        _reserve_ports(launch.connection_file, reserved)
         own_files.lock_new_folder(launch.folder)
         libc.become_subreaper(True)
         process = _start_kernel(launch, argv, env)
@@ -48,10 +51,25 @@ def main(argv: list[str]) -> NoReturn:
     # No missing piece may stop a kernel from starting.
     print(f"[gpusnap] Starting this kernel without %gpusnap: {cause}.", file=sys.stderr, flush=True)
     shutil.rmtree(launch.folder, ignore_errors=True)
+    reserved.close()
     libc.become_subreaper(False)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(argv[0], argv, env)
+
+
+def _reserve_ports(connection_file: str, reserved: contextlib.ExitStack) -> None:
+    """Bound without listening, so that Linux gives them to nobody else and the relay can still bind them.
+
+    A starting ipykernel listens on a random port for a moment, and a client that meets it there never reconnects.
+    """
+    with open(connection_file) as file:
+        info = json.load(file)
+    for channel in PORTS if info.get("transport", "tcp") == "tcp" else ():
+        holder = reserved.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with contextlib.suppress(OSError):  # if it matters, the relay says so
+            holder.bind((info["ip"], info[f"{channel}_port"]))
 
 
 def _start_kernel(launch: Launch, argv: list[str], env: dict[str, str]) -> KernelProcess:

@@ -76,6 +76,24 @@ def test_a_kernel_that_cannot_be_supervised_starts_as_before_and_says_why(site, 
     assert (status, error["code"]) == (409, "not_supervised")
 
 
+FREE_PORTS = """
+import contextlib, glob, json, os, socket
+free = []
+for key, port in json.load(open(*glob.glob(os.environ["JUPYTER_RUNTIME_DIR"] + "/kernel-*.json"))).items():
+    if key.endswith("_port"):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            free.append(key)
+"""
+
+
+def test_a_starting_kernel_cannot_take_the_ports_of_its_clients(site):
+    (site.root / "sitecustomize.py").write_text(FREE_PORTS)
+    site.add_kernel("probing", [sys.executable, *LAUNCH], env={"PYTHONPATH": str(site.root)})
+    notebook = site.start().open("a.ipynb", "probing")
+    assert notebook.run("import sitecustomize; print(sitecustomize.free)") == "[]"
+
+
 def test_an_unusable_store_stops_only_saving(site):
     notebook = site.start("--GpuSnapApp.store_dir=/dev/null/store").open("a.ipynb")
     unharmed = remember(notebook)
