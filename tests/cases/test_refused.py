@@ -119,7 +119,8 @@ def test_no_criu_or_a_broken_one(site):
     assert server.request("POST", route(notebook, "snapshot"))[0] == 503
     assert server.call("GET", "api/gpusnap")["save"]["code"] == "no_criu"
     shutil.copy(shutil.which("false"), broken)
-    assert "jupyter gpusnap doctor" in failure(notebook, "%gpusnap save")
+    remedy = "jupyter gpusnap doctor" if users.AM_ROOT else "Restart the kernel"  # it needs a user namespace
+    assert remedy in failure(notebook, "%gpusnap save")
     unharmed()
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from support.api import failure, interrupt, post, remember, route, state
 from support.faults import FakeGpu, Faults
-from support.host import wait_for
+from support.host import kernel_of, wait_for
 
 NOT_READY, NOT_SUPPORTED = 600, 801
 
@@ -68,7 +68,7 @@ def test_a_full_gpu_fails_the_cell_with_the_numbers_and_stops_run_all(site, gpu)
 
 def test_a_suspended_kernel_stands_still_and_can_be_saved_as_it_is(site, gpu):
     notebook, unharmed = on_gpu(site)
-    kernel = psutil.Process(int(notebook.run("print(os.getpid())")))
+    kernel = kernel_of(notebook)
     notebook.run("%gpusnap suspend")
     for line in ("status", "check", "save one", "save one", "list"):
         notebook.run(f"%gpusnap {line}")
@@ -97,8 +97,7 @@ def test_a_gpu_taken_during_a_save_is_waited_for(site, gpu):
 def test_what_the_driver_cannot_save_is_refused_before_it_is_called(site, gpu):
     notebook, unharmed = on_gpu(site)
     gpu.fail_once("Lock", NOT_SUPPORTED)
-    pid = int(notebook.run("print(os.getpid())"))
-    for fields, cause in (({"mig": True}, "MIG"), ({"mps_clients": [pid]}, "MPS")):
+    for fields, cause in (({"mig": True}, "MIG"), ({"mps_clients": [kernel_of(notebook).pid]}, "through MPS")):
         gpu.set(**fields)
         assert cause in failure(notebook, "%gpusnap suspend")
     gpu.set()

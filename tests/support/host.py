@@ -35,6 +35,13 @@ def supervisor_of(notebook):
     raise AssertionError("the kernel has no process")
 
 
+def kernel_of(notebook):
+    """Not by the pid that it reports: without root, that is one in a namespace of its own."""
+    below = supervisor_of(notebook).children(recursive=True)
+    (kernel,) = (child for child in below if alive(child) and "ipykernel_launcher" in child.cmdline())
+    return kernel
+
+
 def fingerprint(folder):
     """Every file under a folder, with its bytes."""
     return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
