@@ -20,8 +20,10 @@ from traitlets.config import Config
 from ..errors import GpuSnapError
 from ..settings import Settings
 from ..store.store import Store
+from .scratch_server import Result
 
 _PATIENCE = 180
+_REPORT = "Please report this."
 
 _CPU_STATE = "import os; state = os.urandom(16)\ndef read(): return state"
 # With the driver alone, so that it runs wherever there is a GPU.
@@ -63,14 +65,15 @@ def suspend_and_resume(settings: Settings) -> str:
         run(_GPU_STATE)
         before = run(_DIGEST)
         run("%gpusnap suspend")
-        _require_equal(True, "suspended" in run("%gpusnap status"))
+        if "suspended" not in (status := run("%gpusnap status")):
+            raise GpuSnapError("host_cannot", f"The kernel did not stay suspended: {status}", _REPORT)
         _require_equal(before, run(_DIGEST))
     return "GPU memory was released, and came back the same"
 
 
-def _require_equal(expected: object, found: object) -> None:
+def _require_equal(expected: str, found: str) -> None:
     if expected != found:
-        raise GpuSnapError("host_cannot", "The kernel came back in another state.", "Please report this.")
+        raise GpuSnapError("host_cannot", f"The kernel came back in another state: {found}, not {expected}.", _REPORT)
 
 
 @contextlib.contextmanager
@@ -101,17 +104,12 @@ def _scratch_kernel(settings: Settings) -> Iterator[Run]:
 
 
 def _run(client: Any, code: str, scratch: Path, settings: Settings) -> str:
-    output: list[str] = []
-
-    def collect(message: dict[str, Any]) -> None:
-        content = message["content"]
-        output.append(content.get("text") or content.get("data", {}).get("text/plain", ""))
-
-    reply = client.execute_interactive(code, output_hook=collect, timeout=_PATIENCE)["content"]
+    result = Result()
+    reply = client.execute_interactive(code, output_hook=result.outputs.append, timeout=_PATIENCE)["content"]
     if reply["status"] != "ok":
         text = reply["evalue"]
         for log in (scratch / "store" / "logs").glob("*.log"):  # the scratch folder is about to go
             text = text.replace(str(log), str(Store(settings.store_dir).keep_log(log)))
         message, _, hint = text.partition("\n")
         raise GpuSnapError("host_cannot", message, hint or "Check the NVIDIA driver with `nvidia-smi`.")
-    return "".join(output)
+    return result.text.strip()
