@@ -17,6 +17,7 @@ from typing import Any
 import limits
 import ours
 import report
+import steps
 import stock
 from common import Figures
 from workloads import WORKLOADS
@@ -26,7 +27,7 @@ from jupyter_gpusnap.server.config import configuration, settings_from
 from jupyter_gpusnap.store.store import Store
 from jupyter_gpusnap.units import GIB, parse_size
 
-ON_A_GPU = ["cupy:8GiB", "torch:8GiB", "cupy:32GiB", "torch:32GiB", "transformer", "compiled"]
+ON_A_GPU = ["cupy:8GiB", "torch:8GiB", "cupy:32GiB", "torch:32GiB", "transformer", "compiled", "step"]
 # A virtual machine hands freed memory back to its host in this time, and is slow to get it again.
 # Without the wait, whichever path ran second would find it at hand.
 _SETTLE_SECONDS = 3
@@ -69,6 +70,10 @@ def main() -> None:
     results: report.Results = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
     criu = privilege.require_criu(settings)
     for run, (workload, size) in runs.items():
+        if workload.step:
+            with folder() as path:
+                print("\n" + steps.table(workload, path, criu), flush=True)
+            continue
         rounds: dict[Any, list[Figures]] = {ours.measure: [], functools.partial(stock.measure, criu=criu): []}
         for measure in list(rounds) * options.rounds:
             with folder() as path:
@@ -78,7 +83,7 @@ def main() -> None:
         print("\n" + report.table(run, *results[run]), flush=True)
         if options.keep:
             options.keep.write_text(json.dumps(results, indent=1))
-    if options.chart:
+    if options.chart and results:
         report.chart(results, options.chart)
 
 

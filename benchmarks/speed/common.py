@@ -26,11 +26,6 @@ def require_same(run: Run, workload: Workload, expected: str) -> None:
         raise SystemExit("The state came back DIFFERENT.")
 
 
-def step_seconds(run: Run, workload: Workload) -> float:
-    times = f"timeit.repeat(lambda: {workload.step}, number=1, repeat=40)"
-    return float(run(f"import statistics, timeit; print(statistics.median({times}))"))
-
-
 def files_in(folder: Path) -> Iterator[int]:
     for path in folder.rglob("*"):
         if path.is_file():

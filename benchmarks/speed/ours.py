@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from common import Figures, evict, require_same, step_seconds, timing
+from common import Figures, evict, require_same, timing
 from workloads import Workload
 
 from jupyter_gpusnap.cli.scratch_server import Notebook, Server
@@ -27,11 +27,9 @@ threading.Thread(target=tick).start()
 
 
 @contextlib.contextmanager
-def _server(folder: Path, **popen: Any) -> Iterator[Server]:
+def running_server(folder: Path) -> Iterator[Server]:
     env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder / "compiled")}
-    server = Server(
-        folder, [f"--GpuSnapApp.store_dir={folder / 'store'}", "--GpuSnapApp.save_on_exit=False"], env, **popen
-    )
+    server = Server(folder, [f"--GpuSnapApp.store_dir={folder / 'store'}", "--GpuSnapApp.save_on_exit=False"], env)
     try:
         yield server
     finally:
@@ -55,13 +53,11 @@ def _load(server: Server, figures: Figures, name: str) -> Notebook:
 
 def measure(workload: Workload, size: int, folder: Path) -> Figures:
     figures: Figures = {}
-    with _server(folder) as server:
+    with running_server(folder) as server:
         notebook = server.open("warm.ipynb")
         notebook.run(f"size = {size}")
         with timing(figures, "rebuild"):
             notebook.run(workload.warm, timeout=1800)
-        if workload.step:
-            figures["step"] = step_seconds(notebook.run, workload)
         expected = notebook.run(workload.digest)
         if workload.gpu:
             with timing(figures, "suspend"):

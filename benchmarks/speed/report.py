@@ -18,7 +18,6 @@ _TIMES = {
     "save": "Durable save",
     "load": "Load, cached",
     "cold load": "Load, cold",
-    "step": "Training step",
 }
 
 
@@ -54,7 +53,7 @@ def chart(results: Results, path: Path) -> None:
     figure = Figure((10, 2.3 * rows + 0.3), layout="constrained")
     for number, (name, (*pair, _)) in enumerate(results.items(), start=1):
         axes = figure.add_subplot(rows, 2, number)
-        keys = [key for key in _TIMES if key != "step" and all(key in figures for figures in pair)]
+        keys = [key for key in _TIMES if all(key in figures for figures in pair)]
         for figures, label, shift, colour in zip(pair, ("gpusnap", "stock"), (-0.2, 0.2), ("C0", "0.7"), strict=True):
             places = [place + shift for place in range(len(keys))]
             bars = axes.barh(places, [figures[key] for key in keys], 0.4, label=label, color=colour)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from common import Figures, Run, evict, require_same, step_seconds, sync, timing
+from common import Figures, Run, evict, require_same, sync, timing
 from jupyter_client.blocking.client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 from workloads import Workload
@@ -87,8 +87,6 @@ def measure(workload: Workload, size: int, folder: Path, criu: str) -> Figures:
     try:
         with kernel.connected() as run:
             run(f"size = {size}\n{workload.warm}")
-            if workload.step:
-                figures["step"] = step_seconds(run, workload)
             expected = run(workload.digest)
             if size <= _LARGEST_FOR_OTHER_TOOLS:
                 _other_tools(run, workload, folder, figures)

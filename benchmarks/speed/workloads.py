@@ -11,7 +11,7 @@ class Workload:
     digest: str  # prints a digest of the state, and leaves it as it is
     change: str = ""  # changes 1% of the data
     tensors: str = ""  # what torch.save would be given
-    step: str = ""  # one step of training
+    step: str = ""  # one step of training; with it, nothing else is timed
     gpu: bool = True
 
 
@@ -57,8 +57,8 @@ WORKLOADS = {
         _TRANSFORMER.format(layers=24) + _TRAINING,
         _TORCH_SUMS,
         tensors="(model.state_dict(), optimizer.state_dict())",
-        step="step()",
     ),
+    "step": Workload(_TRANSFORMER.format(layers=24) + _TRAINING, _TORCH_SUMS, step="step()"),
     "compiled": Workload(
         _TRANSFORMER.format(layers=8) + _COMPILED,
         f"with torch.compiler.set_stance('fail_on_recompile'): data = [compiled(batch).clone()]\n{_TORCH_SUMS}",
