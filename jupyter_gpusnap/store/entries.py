@@ -84,9 +84,11 @@ def require_unused(entry: Entry) -> None:
         return  # it is only on the remote
     lock = disk.try_lock(entry.folder)
     if lock is None:
+        notebook = getattr(entry.content, "notebook", None)
+        kernel = f"the hibernated kernel of {notebook}" if notebook else "a hibernated kernel"
         raise GpuSnapError(
             "busy",
-            f"Snapshot {entry.name!r} is in use: it is being read, or it holds a hibernated kernel.",
+            f"Snapshot {entry.name!r} is in use: it is being read, or it holds {kernel}.",
             "Wait for the load to end, or wake or shut down that kernel, then remove it.",
         )
     os.close(lock)

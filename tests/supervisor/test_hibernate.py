@@ -27,7 +27,8 @@ def test_hibernate_ends_the_process_and_only_real_work_wakes_it(notebook, server
     assert "hibernated" in notebook.run("%gpusnap status")
     name = state(notebook)["hibernated_as"]
     assert "secret (str" in notebook.run(f"%gpusnap show {name}")
-    assert "in use" in failure(notebook, f"%gpusnap rm {name}")
+    refusal = failure(notebook, f"%gpusnap rm {name}")
+    assert "in use" in refusal and f"/{state(notebook)['notebook']}." in refusal
     assert (state(notebook)["state"], state(notebook)["host_bytes"]) == ("hibernated", 0)
 
     unchanged()
