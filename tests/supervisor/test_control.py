@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import socket
@@ -12,7 +13,8 @@ from support.host import private_folders
 def ask(folder, line):
     with socket.socket(socket.AF_UNIX) as client:
         client.connect(protocol.socket_path(str(folder)))
-        client.sendall(line)
+        with contextlib.suppress(BrokenPipeError):  # another user is refused before anything is read
+            client.sendall(line)
         return json.loads(client.makefile().readline())
 
 
