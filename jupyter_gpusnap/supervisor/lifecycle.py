@@ -41,14 +41,20 @@ class Lifecycle:
         self._exit_snapshot: Snapshot | None = None
 
     @property
-    def state(self) -> str:
+    def _working(self) -> Job | None:
+        """Not a job that has told of its end and only tidies up: whoever heard that may already ask for the next."""
         job = self.job
+        return None if job is None or job.finished.is_set() else job
+
+    @property
+    def state(self) -> str:
+        job = self._working
         if job is not None and job.verb in _STATE_DURING:
             return _STATE_DURING[job.verb]
         return self.kernel.sleep_state or "running"
 
     def status(self) -> dict[str, Any]:
-        kernel, job = self.kernel, self.job
+        kernel, job = self.kernel, self._working
         process, hibernation, failure = kernel.process, kernel.hibernation, self.last_failure
         suspension = process.suspension if process else None
         return {
@@ -70,7 +76,9 @@ class Lifecycle:
         with self._turn:
             self._queue.append(job)
             # What the supervisor started by itself must not make a user's request fail.
-            while self.job is not None and (patient or self.job.automatic) and job.cancelled is None:
+            while (
+                self.job is not None and (patient or self.job.automatic or not self._working) and job.cancelled is None
+            ):
                 self._turn.wait(0.1)
             self._queue.remove(job)
             if job.cancelled is not None:

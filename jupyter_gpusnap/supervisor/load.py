@@ -41,6 +41,7 @@ def load(kernel: Kernel, job: Job, name: str, force: bool, report: Callable[[Sna
         kernel.adopt(process)
         kernel.lineage, kernel.timer = lineage, kernel.timer or saved.timer
         kernel.relay.ran_code, kernel.relay.last_cell = True, snapshot.last_cell
+        job.finished.set()  # the next line answers its cell
         kernel.exchange.replace(link, epoch, kernel.notebook, saved.conversation, job.call, report(snapshot))
     retention.remove(kernel.store, [parked] if parked else [])
     return snapshot

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from support.api import failure, interrupt, post, remember, route, start_cell, state
-from support.faults import Faults
+from support.api import failure, interrupt, post, remember, route, run_all, start_cell, state
+from support.faults import Faults, end_slowly
 from support.host import alive, fingerprint, private_folders, processes_of, supervisor_of, wait_for
 
 pytestmark = pytest.mark.timeout(480)
@@ -44,9 +44,8 @@ def test_a_failure_at_each_step_changes_nothing(site, faults, line, set_up):
     before, count = fingerprint(site.store.root / "snapshots"), len(processes_of(notebook.server))
     for step in steps:
         faults.arm("fail", step)
-        cells = [notebook.submit(code) for code in (f"%gpusnap {line}", "secret = 'ran on'")]
-        assert "injected" in notebook.wait(cells[0]).error, step
-        assert notebook.wait(cells[1]).status == "aborted"
+        failed, queued = run_all(notebook, f"%gpusnap {line}", "secret = 'ran on'")
+        assert "injected" in failed.error and queued.status == "aborted", step
         unharmed()
         assert len(processes_of(notebook.server)) == count
     assert fingerprint(site.store.root / "snapshots") == before
@@ -169,6 +168,16 @@ def test_ctrl_c_stops_a_load_that_waits_for_its_turn(site, faults):
 def test_a_request_that_the_kernel_never_answers_blocks_nothing(notebook):
     notebook.send("execute_request", {})
     assert notebook.run("%gpusnap save\n", 60) and notebook.run("6 * 7", 60) == "42"
+
+
+def test_what_follows_a_load_at_once_is_not_refused_as_busy(site):
+    end_slowly(site)
+    notebook = site.start().open("a.ipynb")
+    notebook.run("%gpusnap save one")
+    notebook.run("%gpusnap load one")
+    assert (state(notebook)["state"], state(notebook)["progress"]) == ("running", None)
+    post(notebook, "snapshot", name="two")
+    assert [result.error for result in run_all(notebook, "%gpusnap load two", "%gpusnap save three")] == ["", ""]
 
 
 def test_two_saves_at_once_and_removing_a_snapshot_while_it_loads(site, faults):

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from support.api import failure, interrupt, post, remember, route, state
+from support.api import failure, interrupt, post, remember, route, run_all, state
 from support.faults import FakeGpu, Faults
 from support.host import kernel_of, wait_for
 
@@ -56,8 +56,7 @@ def test_a_fault_at_each_step_of_suspend_and_resume(site, gpu):
 def test_a_full_gpu_fails_the_cell_with_the_numbers_and_stops_run_all(site, gpu):
     notebook, unharmed = on_gpu(site)
     gpu.set(free_bytes=2**20)
-    cells = [notebook.submit(code) for code in ("%gpusnap suspend", "secret = 1", "secret = 2")]
-    results = [notebook.wait(cell) for cell in cells]
+    results = run_all(notebook, "%gpusnap suspend", "secret = 1", "secret = 2")
     assert [result.status for result in results] == ["ok", "error", "aborted"]
     assert "needs 256.0 MiB" in results[1].error and "1.0 MiB free of 8.0 GiB" in results[1].error
     assert state(notebook)["state"] == "suspended"

@@ -35,6 +35,16 @@ def remember(notebook):
     return check
 
 
+def run_all(notebook, *codes):
+    """The results of cells that were all queued before the first began, however quickly that one ends."""
+    asked = len(notebook.prompts)
+    gate, *cells = (notebook.submit(code) for code in ("input();", *codes))
+    notebook.read_until(lambda: len(notebook.prompts) > asked)
+    notebook.send("input_reply", {"value": ""}, "stdin")
+    notebook.wait(gate)
+    return [notebook.wait(cell) for cell in cells]
+
+
 def start_cell(notebook, code):
     """Returns its id once it has printed something."""
     cell = notebook.submit(code)

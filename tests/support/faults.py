@@ -42,6 +42,11 @@ def limit_memory(site, available):
     site.env |= {"AVAILABLE_MEMORY": str(available), **site.python_path(HERE / "injected")}
 
 
+def end_slowly(site):
+    """Each operation keeps its turn for a second after its work is done."""
+    site.env |= {"SLOW_ENDING": "1", **site.python_path(HERE / "injected")}
+
+
 class FakeGpu:
     USE = "import ctypes, os; ctypes.CDLL('libcuda.so.1').fakeUseGpu(); secret = os.urandom(8)"
     # `on_gpu(size)` is a NumPy array on memory from the stand-in for the runtime.

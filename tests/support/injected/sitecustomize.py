@@ -74,6 +74,12 @@ if "supervise" in sys.orig_argv:
         from jupyter_gpusnap.engine import host
 
         host.available_memory = lambda: int(os.environ["AVAILABLE_MEMORY"])
+    if "SLOW_ENDING" in os.environ:
+        import time
+
+        from jupyter_gpusnap.store.store import Store
+
+        Store.send_changes = lambda store: time.sleep(1)
     if "FREE_DISK" in os.environ:
         from pathlib import Path
 
