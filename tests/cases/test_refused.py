@@ -82,7 +82,7 @@ device = open(os.open(paths[0], os.O_PATH), "rb", 0)"""
 def test_a_snapshot_that_is_damaged_foreign_or_newer_is_never_run(notebook, any_site):
     notebook.run("%gpusnap save one")
     unharmed = remember(notebook)
-    (folder,) = (any_site.store.root / "snapshots").glob("*/")
+    (folder,) = (path for path in (any_site.store.root / "snapshots").iterdir() if path.is_dir())
     contents = json.loads((folder / "contents.json").read_text())
     pages = max((name for name in contents["files"] if "pages-" in name), key=lambda name: len(contents["files"][name]))
     chunk = folder / "chunks" / next(name for name, _ in contents["files"][pages] if name)
