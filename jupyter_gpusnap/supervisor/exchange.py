@@ -142,10 +142,18 @@ class Exchange:
         relay = self._relay
         link, attached = self._open(process, epoch)
         relay.link, relay.epoch = link, epoch
-        link.deliver_to(relay.from_kernel)
+
+        def until_started(packet: list[bytes]) -> None:
+            relay.from_kernel(packet)
+            if relay.stand_in.kernel_info is not None:
+                link.deliver_to(relay.from_kernel)
+                # No sooner: ipykernel 7.3 can lose a control request that is waiting when it starts.
+                probe = Message.build("debug_request", {"type": "request", "command": "debugInfo", "seq": 0})
+                relay.ledger.held.append(Request("control", probe, audience=None, quiet=True))
+                relay.pump()
+
+        link.deliver_to(until_started)
         relay.send(Request("shell", Message.build("kernel_info_request", {}), audience=None, quiet=True))
-        debug_info = Message.build("debug_request", {"type": "request", "command": "debugInfo", "seq": 0})
-        relay.send(Request("control", debug_info, audience=None, quiet=True))
 
         def welcome(done: Future[Any]) -> None:
             if done.exception() is None:

@@ -34,6 +34,9 @@ def test_a_kernel_from_another_environment(site, other_python):
     assert notebook.run("import os; print(os.environ['PYTHONPATH'])") == str(site.root)
     notebook.run("%load_ext jupyter_gpusnap")
     unchanged = remember(notebook)
+    notebook.run("%gpusnap hibernate")
+    debug_info = notebook.send("debug_request", {"type": "request", "command": "debugInfo", "seq": 1}, "control")
+    assert notebook.wait(debug_info, 30).replies[0]["body"]["hashMethod"]
     codes = ("%gpusnap save one", "secret = 1", "%gpusnap load", "%gpusnap hibernate", "print(len(secret))", "1/0", "2")
     results = [notebook.wait(cell) for cell in [notebook.submit(code) for code in codes]]
     assert [result.status for result in results] == ["ok"] * 5 + ["error", "aborted"] and results[4].text == "16\n"
