@@ -16,12 +16,10 @@ export async function withProgress<T>(
   work: () => Promise<T>
 ): Promise<T> {
   const id = Notification.emit(title, 'in-progress', { autoClose: false });
-  let shown = title;
+  // Also when nothing has changed: JupyterLab drops an update that comes before the toast is on the page.
   const update = ({ progress }: Watcher) => {
-    const message = progress ? `${title}\n${words.phase(progress, trans)}` : shown;
-    if (message !== shown) {
-      shown = message;
-      Notification.update({ id, message });
+    if (progress) {
+      Notification.update({ id, message: `${title}\n${words.phase(progress, trans)}` });
     }
   };
   watcher.changed.connect(update);

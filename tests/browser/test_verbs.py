@@ -59,8 +59,11 @@ def test_progress_check_suspend_and_timer(lab, criu):
     lab.start(env={"JUPYTER_GPUSNAP_CRIU": str(slow_criu)})
     lab.open("work.ipynb", SECRET)
 
+    # JupyterLab fetches the code for notifications when the first is due. Here it comes late, as on a slow link.
+    lab.page.route("**/static/lab/*.js*", lambda route: None)
     lab.save_button.click()
     expect(lab.status).to_have_text(re.compile(r"Saving: writing memory, \d.* of [\d.]+ MiB"))
+    lab.page.unroute("**/static/lab/*.js*")
     lab.wait_for_toast("Saving the kernel of work.ipynb")
     lab.wait_for_toast("writing memory, ")
     gate.touch()
