@@ -3,7 +3,7 @@ import os
 import subprocess
 import sys
 
-from support.stored import put
+from support.stored import folder_of, put
 
 
 def test_list_show_verify_prune_and_rm_need_no_server(site):
@@ -18,7 +18,7 @@ def test_list_show_verify_prune_and_rm_need_no_server(site):
     assert "a note" in shown and "\x1b" not in shown
 
     assert site.cli("verify").returncode == 0
-    next((site.store.root / "snapshots" / site.store.get("old").id / "chunks").iterdir()).unlink()
+    next((folder_of(site.store, "old") / "chunks").iterdir()).unlink()
     result = site.cli("verify")
     assert result.returncode == 1 and "'old' is damaged" in result.stdout and "ok      'new'" in result.stdout
 

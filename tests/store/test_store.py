@@ -10,7 +10,7 @@ from jupyter_gpusnap.store import manifest, retention
 from jupyter_gpusnap.store.chunks import CHUNK_BYTES
 from jupyter_gpusnap.store.store import Store
 
-from support.stored import get, put
+from support.stored import folder_of, get, put
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_everything_is_private(store):
 
 def test_any_damaged_byte_is_found(store):
     snapshot = put(store, "a", b"some bytes")
-    files = [path for path in (store.root / "snapshots" / snapshot.id).rglob("*") if path.is_file()]
+    files = [path for path in folder_of(store, snapshot.name).rglob("*") if path.is_file()]
     assert len(files) == 4
     for path in files:
         whole = path.read_bytes()
@@ -57,7 +57,7 @@ def test_a_rotten_chunk_is_not_passed_on_to_a_new_snapshot(store):
 
 
 def test_a_snapshot_that_cannot_be_read_is_not_listed_or_replaced_but_can_be_removed(store):
-    path = store.root / "snapshots" / put(store, "a").id / "manifest.json"
+    path = folder_of(store, put(store, "a").name) / "manifest.json"
     path.write_bytes(manifest.encode({"name": "a", "format": manifest.FORMAT + 1}))
     store.sweep()
     assert store.snapshots() == []
