@@ -14,7 +14,7 @@ import time
 import traceback
 from typing import Any
 
-from . import arrays, fast_memory, gpu_memory, libraries, link, magic, survey, uvloop_ring, wire
+from . import arrays, fast_memory, gpu_memory, imports, libraries, link, magic, survey, uvloop_ring, wire
 from .internals import Kernel
 
 
@@ -39,7 +39,9 @@ class Agent:
         self._kernel.move_fork_pipe(os.path.join(folder, wire.FORKS), self._fork_pipe)
         self._kernel.count_as_loaded("jupyter_gpusnap")
         libraries.gather_temporary_files(self._boot["temp"])
-        uvloop_ring.install()
+        imports.patch_on_import(
+            {"uvloop": uvloop_ring.do_without, "torch.multiprocessing.reductions": libraries.tell_shared_tensors_apart}
+        )
         if self._boot["user_namespace"]:
             libraries.keep_semaphores_open()
         self._shim_report = fast_memory.start_shim(os.path.join(folder, wire.SHIM))

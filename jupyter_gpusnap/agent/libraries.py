@@ -60,6 +60,27 @@ def keep_semaphores_open() -> None:
     module.SemLock = SemLock
 
 
+def tell_shared_tensors_apart(reductions: Any) -> None:
+    """PyTorch looks up a tensor from another process by its file's inode, which a load changes.
+
+    A new file can get the old number, and a DataLoader would hand out an old batch in place of the new one.
+    """
+    from_cache = getattr(reductions, "storage_from_cache", None)
+    if from_cache is None:
+        return
+
+    def from_cache_unless_stale(cls: Any, key: Any) -> Any:
+        storage = from_cache(cls, key)
+        if storage is None or not (isinstance(key, tuple) and isinstance(key[0], int)):  # a name, or a CUDA handle
+            return storage
+        try:
+            return storage if reductions.fd_id(storage._get_shared_fd()) == key else None
+        except RuntimeError:  # it has moved to other memory since
+            return None
+
+    reductions.storage_from_cache = from_cache_unless_stale
+
+
 def end_compile_workers() -> None:
     """torch.compile's idle workers add gigabytes to a snapshot. PyTorch starts new ones when needed."""
     shutdown = getattr(sys.modules.get("torch._inductor.async_compile"), "shutdown_compile_workers", None)

@@ -7,9 +7,7 @@ with that thread, so `sudo` and unprivileged dumps, which a lasting one would br
 from __future__ import annotations
 
 import ctypes
-import importlib.machinery
 import struct
-import sys
 import threading
 from typing import Any
 
@@ -28,7 +26,9 @@ def _deny_io_uring_to_this_thread() -> None:
     )
 
 
-def _patch(uvloop: Any) -> None:
+def do_without(uvloop: Any) -> None:
+    if not hasattr(uvloop, "Loop"):
+        return
     create = uvloop.Loop.__new__
 
     def create_without_ring(*args: Any, **kwargs: Any) -> Any:
@@ -44,22 +44,3 @@ def _patch(uvloop: Any) -> None:
         return made[0] if made else create(*args, **kwargs)
 
     uvloop.Loop.__new__ = staticmethod(create_without_ring)
-
-
-class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "uvloop" else None
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: Any) -> None:
-                execute(module)
-                if hasattr(module, "Loop"):
-                    _patch(module)
-
-            spec.loader.exec_module = execute_and_patch
-        return spec
-
-
-def install() -> None:
-    sys.meta_path.insert(0, _Finder())

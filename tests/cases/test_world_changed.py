@@ -257,6 +257,29 @@ def test_what_a_loaded_kernel_puts_in_shared_memory_outlasts_it(notebook):
     other.close()
 
 
+# No file can be asked to have a given inode number, so the old tensor is filed under the new one's instead.
+RECEIVE = """
+import multiprocessing, torch
+from torch.multiprocessing import reductions
+pickler = multiprocessing.reduction.ForkingPickler
+old = torch.zeros(1).share_memory_()
+def receive():
+    new = torch.ones(1).share_memory_()
+    assert pickler.loads(pickler.dumps(new)).data_ptr() == new.data_ptr()
+    sent, inode = pickler.dumps(new), reductions.fd_id(new.untyped_storage()._get_shared_fd())
+    reductions.shared_cache[inode] = reductions.StorageWeakRef(old.untyped_storage())
+    return pickler.loads(sent).item()
+pool = multiprocessing.get_context("fork").Pool(1)
+"""
+
+
+def test_a_new_shared_tensor_with_the_inode_number_of_a_saved_one_is_not_taken_for_it(notebook):
+    notebook.run(RECEIVE + "%gpusnap save")
+    load(notebook)
+    assert notebook.run("print(receive(), pool.apply(receive))") == "1.0 1.0"
+    assert notebook.run("old = torch.zeros(1); print(receive())") == "1.0"  # one that has no file any more
+
+
 SERVE = """
 import socket, threading
 listeners = [socket.create_server(("127.0.0.1", 0)), socket.create_server(os.path.abspath("s"), family=socket.AF_UNIX)]
