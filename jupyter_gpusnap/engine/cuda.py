@@ -104,7 +104,7 @@ class Cuda:
 
     def checkpoint(self, pids: list[int]) -> None:
         """Move the state of locked processes to host memory, and leave them stopped."""
-        with _blaming("could not move the kernel's GPU state to host memory"), self._thread_gate(pids):
+        with _blaming("could not move the kernel's GPU state to host memory"), self._thread_gate(pids, safely=True):
             for pid in pids:
                 self._call("act", "checkpoint", pid)
 
@@ -124,10 +124,15 @@ class Cuda:
         return self._call("state", pid) in (State.CHECKPOINTED, State.FAILED)
 
     @contextlib.contextmanager
-    def _thread_gate(self, pids: list[int], also: Sequence[int] = ()) -> Iterator[None]:
-        """Only each process's restore thread runs, with `also`, and afterwards none."""
+    def _thread_gate(self, pids: list[int], also: Sequence[int] = (), safely: bool = False) -> Iterator[None]:
+        """Only each process's restore thread runs, with `also`, and afterwards none.
+
+        With `safely`, those that still run are stopped at a safe point. Their GPU state must be in place.
+        """
         free = {*map(self._restore_thread, pids), *also}
         were_running = [pid for pid in pids if not tree.is_stopped(pid)]
+        for pid in were_running if safely else ():
+            _stop_safely(pid)
         with contextlib.ExitStack() as gate:
             tree.stop(pids)  # first, so that no thread can start another that we would miss
             gate.callback(tree.wait_until_stopped, pids)  # a thread that is let go shows as running for a moment
@@ -192,6 +197,17 @@ class Cuda:
         if "refused" in answer:
             raise DriverError(answer["refused"])
         return answer["value"]
+
+
+def _stop_safely(pid: int) -> None:
+    """The driver would wait for ever, in the unlock after a restore, for a mutex that a held thread has."""
+    # A thread that is in the C library at every look is copying or spinning there, not passing through malloc.
+    if not safe_points.stop(pid) and not safe_points.stop(pid, outside=safe_points.DRIVER_CODE):
+        raise GpuSnapError(
+            "busy",
+            "A thread of the kernel stays inside the CUDA driver, where it cannot be stopped safely.",
+            "Try again, or end the thread that polls the GPU without a pause.",
+        )
 
 
 @contextlib.contextmanager

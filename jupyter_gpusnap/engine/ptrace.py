@@ -88,7 +88,5 @@ def system_calls(pid: int) -> Iterator[Callable[..., int]]:
 
 
 def _find_syscall_instruction(pid: int) -> int:
-    with open(f"/proc/{pid}/maps", errors="replace") as maps:
-        line = next(line for line in maps if line.rstrip().endswith("[vdso]"))
-    start, end = (int(address, 16) for address in line.split()[0].split("-"))
-    return start + tree.read_memory(pid, start, end - start).index(_SYSCALL)
+    code = tree.vdso(pid)
+    return code.start + tree.read_memory(pid, code.start, len(code)).index(_SYSCALL)

@@ -151,6 +151,14 @@ def mappings(pids: Iterable[int]) -> Iterator[Mapping]:
                 yield Mapping(pid, start, end, fields[1], device, int(fields[4]), fields[5], int(fields[2], 16))
 
 
+def vdso(pid: int) -> range:
+    """The code that Linux itself maps into a process."""
+    for line in _read(f"/proc/{pid}/maps").split("\n"):
+        if line.endswith(" [vdso]"):
+            return range(*(int(address, 16) for address in line.split()[0].split("-")))
+    return range(0)
+
+
 def read_memory(pid: int, address: int, size: int) -> bytes:
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         return os.pread(memory.fileno(), size, address)

@@ -35,6 +35,39 @@ def test_each_driver_call_that_fails_leaves_the_kernel_running(site, gpu):
     assert site.names() == []
 
 
+def test_no_thread_is_stopped_inside_the_driver(site, gpu):
+    notebook, unharmed = on_gpu(site)
+    notebook.run(
+        """import threading
+query, rounds, each_time = ctypes.CDLL("libcuda.so.1").fakeQuery, ctypes.c_long(), 300
+def poll():
+    while True: rounds.value = each_time; query(ctypes.byref(rounds))
+threading.Thread(target=poll, daemon=True).start()"""
+    )
+    for _ in range(8):
+        notebook.run("%gpusnap suspend")
+        assert gpu.states() == ["checkpointed"]
+        unharmed()
+
+    notebook.run("each_time = 2**62\nwhile rounds.value < 2**61: pass")
+    assert "stays inside the CUDA driver" in failure(notebook, "%gpusnap suspend")
+    assert gpu.states() == ["running"]
+    unharmed()
+
+
+def test_a_thread_that_never_leaves_the_c_library_does_not_prevent_a_suspend(site, gpu):
+    notebook, unharmed = on_gpu(site)
+    notebook.run(
+        """import threading
+libc, lock = ctypes.CDLL(None), ctypes.byref(ctypes.c_int())
+libc.pthread_spin_init(lock, 0); libc.pthread_spin_lock(lock)
+threading.Thread(target=libc.pthread_spin_lock, args=[lock], daemon=True).start()"""
+    )
+    notebook.run("%gpusnap suspend")
+    assert gpu.states() == ["checkpointed"]
+    unharmed()
+
+
 def test_a_fault_at_each_step_of_suspend_and_resume(site, gpu):
     faults = Faults(site)
     notebook, unharmed = on_gpu(site)

@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum { UNUSED = -1, RUNNING, LOCKED, CHECKPOINTED };
-static volatile struct { int state, calls; } self = {UNUSED};
+static volatile struct { int state, calls, mutex; } self = {UNUSED};
 
 static FILE *open_file(const char *name, int pid, const char *mode) {
     char path[4096];
@@ -52,6 +52,11 @@ void fakeIncrement(unsigned char *data, size_t size, int microseconds) {
     usleep(microseconds);
     while (size--) data[size]++;
     self.calls--;
+}
+/* Like cuStreamQuery, it passes the lock. It holds a mutex for as long as `*rounds` takes to count down. */
+void fakeQuery(volatile long *rounds) {
+    for (self.mutex = 1; *rounds > 0;) __sync_fetch_and_sub(rounds, 1);
+    self.mutex = 0;
 }
 
 static int remap(void *address, size_t size, int protection) {
@@ -105,7 +110,7 @@ SUCCEEDS(cuThreadExchangeStreamCaptureMode)
 /* From outside */
 
 #ifndef OLD_DRIVER
-/* Reads field 0 or 1 of the process's `self` and, with `value`, writes it. */
+/* Reads a field of the process's `self` and, with `value`, writes it. */
 static int field(int pid, int number, const int *value) {
     char line[4096];
     unsigned long base = 0;
@@ -163,7 +168,10 @@ int cuCheckpointProcessLock(int pid, const unsigned *timeout_ms) {
         if ((waited += 10) > *timeout_ms) return change("-", pid, LOCKED, RUNNING), 600;
     return result;
 }
-int cuCheckpointProcessCheckpoint(int pid) { return change("Checkpoint", pid, LOCKED, CHECKPOINTED); }
+int cuCheckpointProcessCheckpoint(int pid) {
+    if (field(pid, 2, NULL) == 1) abort(); /* the real driver would hang on it later, in the unlock */
+    return change("Checkpoint", pid, LOCKED, CHECKPOINTED);
+}
 int cuCheckpointProcessUnlock(int pid) { return change("Unlock", pid, LOCKED, RUNNING); }
 int cuCheckpointProcessRestore(int pid, const struct { const char *pairs; unsigned count; } *arguments) {
     FILE *moves = open_file("moves", 0, "w");
