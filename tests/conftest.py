@@ -54,9 +54,10 @@ def server(shared_site):
 
 
 @pytest.fixture
-def notebook(server, request):
+def notebook(server, shared_site, request):
     notebook = server.open(f"{abs(hash(request.node.nodeid))}.ipynb")
     yield notebook
+    print(shared_site.log()[-3000:])  # pytest shows it if the test has failed
     notebook.close()
 
 

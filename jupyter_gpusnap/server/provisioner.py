@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 
 from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 
+from ..engine import ports
 from ..settings import LAUNCHER, private_path
 from . import launch
 from .config import options_from
@@ -32,17 +34,31 @@ class GpuSnapProvisioner(LocalProvisioner):
     folder: str | None = None  # the supervisor's, if there is one
     notebook: str | None = None
     needs_time = False  # suspended, or in the middle of an operation
+    _ports: contextlib.ExitStack | None = None
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> Any:
         """Called by the kernel manager at every start and restart."""
         self.folder, self.needs_time = None, False
         connection_file = os.path.realpath(getattr(self.parent, "connection_file", ""))
         if sys.platform == "linux" and is_ipykernel(cmd, connection_file):
+            # The manager has only just chosen them, and a supervisor takes a while to start.
+            self._hold(ports.reserve(self.connection_info))
             cmd, kwargs["env"] = self._supervised(cmd, kwargs.get("env") or dict(os.environ), connection_file)
         info = await super().launch_kernel(cmd, **kwargs)
         if self.folder and (extension := self._extension()):
             extension.kernels.watch(self)
         return info
+
+    async def cleanup(self, restart: bool = False) -> None:
+        """Called by the kernel manager once the kernel has ended."""
+        if not restart:
+            self._hold(None)
+        await super().cleanup(restart)
+
+    def _hold(self, reserved: contextlib.ExitStack | None) -> None:
+        earlier, self._ports = self._ports, reserved
+        if earlier is not None:
+            earlier.close()
 
     @property
     def starting(self) -> bool:

@@ -7,13 +7,12 @@ import json
 import os
 import shutil
 import signal
-import socket
 import sys
 from typing import NoReturn
 
 from .. import records
 from ..agent import wire
-from ..engine import libc, own_files, preload, privilege
+from ..engine import libc, own_files, ports, preload, privilege
 from ..engine.privilege import Route
 from ..engine.sandbox import NoNamespaces, Sandbox
 from ..settings import LAUNCH_VARIABLE, Launch
@@ -30,7 +29,8 @@ def main(argv: list[str]) -> NoReturn:
     process = None
     reserved = contextlib.ExitStack()
     try:
-        _reserve_ports(launch.connection_file, reserved)
+        with open(launch.connection_file) as file:
+            reserved = ports.reserve(json.load(file))  # a kernelspec may have started us without the provisioner
         own_files.lock_new_folder(launch.folder)
         libc.become_subreaper(True)
         process = _start_kernel(launch, argv, env)
@@ -56,20 +56,6 @@ def main(argv: list[str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(argv[0], argv, env)
-
-
-def _reserve_ports(connection_file: str, reserved: contextlib.ExitStack) -> None:
-    """Bound without listening, so that Linux gives them to nobody else and the relay can still bind them.
-
-    A starting ipykernel listens on a random port for a moment, and a client that meets it there never reconnects.
-    """
-    with open(connection_file) as file:
-        info = json.load(file)
-    for channel in PORTS if info.get("transport", "tcp") == "tcp" else ():
-        holder = reserved.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        with contextlib.suppress(OSError):  # if it matters, the relay says so
-            holder.bind((info["ip"], info[f"{channel}_port"]))
 
 
 def _start_kernel(launch: Launch, argv: list[str], env: dict[str, str]) -> KernelProcess:

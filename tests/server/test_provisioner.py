@@ -2,13 +2,15 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 
 from jupyter_gpusnap.server.provisioner import is_ipykernel
 
 from support.api import failure, remember, route
-from support.host import supervisor_of
+from support.host import supervisor_of, wait_for
 
 LAUNCH = ["-m", "ipykernel_launcher", "-f", "{connection_file}"]
 
@@ -95,6 +97,28 @@ def test_a_starting_kernel_cannot_take_the_ports_of_its_clients(site):
     site.add_kernel("probing", [sys.executable, *LAUNCH], env={"PYTHONPATH": str(site.root)})
     notebook = site.start().open("a.ipynb", "probing")
     assert notebook.run("import sitecustomize; print(sitecustomize.free)") == "[]"
+
+
+def test_the_ports_are_held_before_the_supervisor_runs_and_freed_with_the_kernel(site):
+    report = f"print(free, file=open({str(site.home / 'free')!r}, 'a'), flush=True)"
+    probe = f"import sys\nif 'supervise' in sys.orig_argv: exec({FREE_PORTS + report!r})"
+    (site.root / "sitecustomize.py").write_text(probe)
+    server = site.start(env=site.python_path(site.root))
+    notebook = server.open("a.ipynb")
+    notebook.run("%gpusnap status")
+    server.call("POST", f"api/kernels/{notebook.kernel_id}/restart")
+    wait_for(lambda: (site.home / "free").read_text().count("\n") == 2)
+    assert (site.home / "free").read_text() == "[]\n[]\n"
+
+    def bound_only():
+        # /proc/net lists no socket that neither listens nor is connected.
+        known = {connection.fd for connection in psutil.Process(server.process.pid).net_connections("all")}
+        folder = Path(f"/proc/{server.process.pid}/fd")
+        return [fd for fd in folder.iterdir() if int(fd.name) not in known and fd.is_socket()]
+
+    assert len(bound_only()) >= 5
+    notebook.close()
+    wait_for(lambda: not bound_only())
 
 
 def test_an_unusable_store_stops_only_saving(site):

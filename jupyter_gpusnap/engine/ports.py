@@ -1,0 +1,24 @@
+"""Keeping a kernel's ports from other programs until the supervisor listens on them."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+
+def reserve(connection_info: Mapping[str, Any]) -> contextlib.ExitStack:
+    """Bound without listening, so that Linux gives them to nobody else and the relay can still bind them.
+
+    Every starting ipykernel listens on a random port for a moment. If that were one of these, the relay could not
+    bind it, and a client that met the wrong socket there would never reconnect.
+    """
+    reserved = contextlib.ExitStack()
+    for key, port in connection_info.items():
+        if key.endswith("_port") and connection_info.get("transport", "tcp") == "tcp":
+            with contextlib.suppress(OSError):  # if it matters, the relay says so
+                holder = reserved.enter_context(socket.socket())
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                holder.bind((connection_info["ip"], port))
+    return reserved
