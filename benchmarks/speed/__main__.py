@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import platform
+import signal
 import statistics
 import time
 from collections.abc import Iterator
@@ -53,6 +54,8 @@ def main() -> None:
         runs[run] = WORKLOADS[name], parse_size(size or "1GiB")
     if os.geteuid():
         parser.error("the stock path needs root")
+    # Unwind as for Ctrl-C: the stock kernel has a session of its own, and would stay on the GPU.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     @contextlib.contextmanager
     def folder() -> Iterator[Path]:
