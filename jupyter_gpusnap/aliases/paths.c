@@ -3,6 +3,8 @@
 
 #include <fcntl.h>
 #include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -10,6 +12,7 @@
 #include <sys/un.h>
 
 #define SHARED_MEMORY "/dev/shm"
+#define DRIVER_SOCKET "cuda-uvmfd-"
 
 #define EACH_REDIRECT \
     for (const struct redirect *each = (const void *)(table->number + table->numbers), *end = each + table->redirects; \
@@ -112,21 +115,30 @@ WRAP(renameat2, CHANGE(a, b); CHANGE(c, d))
          })
 TEMPLATE(mkdtemp) TEMPLATE(mkstemp) TEMPLATE(mkstemp64) TEMPLATE(mkostemp) TEMPLATE(mkostemp64) TEMPLATE(mkstemps)
 
-static int move_address(const struct sockaddr_un *given, socklen_t size, struct sockaddr_un *real) {
+/* Gives the size of `real`, or 0 where `given` will do. */
+static socklen_t move_address(const struct sockaddr_un *given, socklen_t size, struct sockaddr_un *real) {
     size_t start = offsetof(struct sockaddr_un, sun_path);
-    if (!table->redirects || !given || size <= start || size > sizeof *given || given->sun_family != AF_UNIX) return 0;
+    if (!table->redirects && !NOW->retired) return 0;
+    if (!given || size <= start || size > sizeof *given || given->sun_family != AF_UNIX) return 0;
     char path[sizeof *given] = "";
     memcpy(path, given->sun_path, size - start);
+    *real = (struct sockaddr_un){.sun_family = AF_UNIX};
+    /* The CUDA driver listens on a name that ends in its process id, and does not start if another has that name. */
+    if (!*path && !strncmp(path + 1, DRIVER_SOCKET, strlen(DRIVER_SOCKET)) && strlen(path + 1) < 64) {
+        char *id = strrchr(path + 1, '-') + 1;
+        int length = sprintf(real->sun_path + 1, "%.*s%d", (int)(id - path - 1), path + 1, real_id(NOW, atoi(id)));
+        return real_id(NOW, atoi(id)) == atoi(id) ? 0 : start + length + 2;
+    }
     const char *to = moved_folder(path) ? MEANT(AT_FDCWD, path) : NULL;
     if (!to || strlen(to) >= sizeof real->sun_path) return 0;
-    *real = (struct sockaddr_un){.sun_family = AF_UNIX};
     strcpy(real->sun_path, to);
-    return 1;
+    return sizeof *real;
 }
 
 #define ADDRESS(address, size) \
     struct sockaddr_un real; \
-    if (move_address((void *)address, size, &real)) address = (long)&real, size = sizeof real
+    socklen_t moved = move_address((void *)address, size, &real); \
+    if (moved) address = (long)&real, size = moved
 WRAP(bind, ADDRESS(b, c))
 WRAP(connect, ADDRESS(b, c))
 WRAP(sendto, ADDRESS(e, f))

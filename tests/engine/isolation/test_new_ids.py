@@ -159,6 +159,20 @@ def test_a_program_that_is_starting_at_a_save_is_neither_refused_nor_left_withou
     assert notebook.run("open('done', 'w').close(); print({'1 1\\n', *loop.stdout})") == "{'1 1\\n'}"
 
 
+DRIVERS_SOCKET = """
+name, listener, caller = f"\\0cuda-uvmfd-1-{os.getpid()}\\0", *(socket.socket(socket.AF_UNIX) for _ in "12")
+listener.bind(name); listener.listen(); caller.connect(name); listener.settimeout(0); listener.accept()
+"""
+
+
+def test_two_copies_each_have_the_socket_that_the_cuda_driver_names_after_their_id(confined):
+    server = confined.start()
+    first, second = server.open("first.ipynb"), server.open("second.ipynb")
+    first.run("import os, socket\n%gpusnap save twice")
+    second.run("%gpusnap load twice")
+    assert second.run(DRIVERS_SOCKET + "print(name)") == first.run(DRIVERS_SOCKET + "print(name)")
+
+
 @pytest.mark.parametrize("any_site", ["ordinary"], indirect=True)
 def test_a_kernel_is_in_a_user_namespace_only_while_a_program_needs_its_old_id(any_site, confined):
     (any_site.root / "static").hardlink_to(confined.root / "static")
