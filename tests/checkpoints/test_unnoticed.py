@@ -32,13 +32,14 @@ def test_a_system_call_that_a_stop_cuts_short_goes_on(any_site):
 
 
 MOCKED = """
-import contextlib, os, time
+import contextlib, os, sys, time
 from unittest import mock
 names = "threading.Thread threading.Event os.path.join os.open json.loads json.dumps builtins.open time.sleep".split()
-exists, sleep = os.path.exists, time.sleep
+exists, sleep, callers = os.path.exists, time.sleep, set()
 print("on", flush=True)
 with contextlib.ExitStack() as stack:
     mocks = {name: stack.enter_context(mock.patch(name)) for name in (*names, "socket.socket")}
+    mocks["json.loads"].side_effect = lambda *_, **__: callers.add(sys._getframe(4).f_code.co_filename) or mock.DEFAULT
     os.mkdir("mocked")
     while not exists("saved"): sleep(0.01)
 print("done")"""
@@ -54,3 +55,4 @@ def test_a_cell_that_has_mocked_the_standard_library_is_saved_and_runs_on(notebo
     called = notebook.run("print(*(name for name, each in mocks.items() if each.mock_calls))", timeout=60)
     # By IPython's thread for the history, and by ipykernel's for a late greeting from the server.
     assert set(called.split()) <= {"threading.Event", "json.loads"}
+    assert "gpusnap" not in notebook.run("print(callers)")

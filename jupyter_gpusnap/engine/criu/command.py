@@ -166,21 +166,20 @@ class Criu:
         for folder in _watched_folders(procfs.descendants(self._sandbox.pid)):
             options += ["--force-irmap", "--irmap-scan-path", folder]
         # CRIU takes the next signal of a stopped process for a SIGSTOP that waits. It would lose that one, and fail.
-        stopping.drop_repeated_stops([root, *procfs.descendants(root)])
+        stopping.drop_repeated_stops(pids := [root, *procfs.descendants(root)])
         needs_leave = yama.scope() == yama.DESCENDANTS and not self._isolation.private
         pid = self._start("dump", images, options, {}, None, _STOP_FIRST if needs_leave else ())
         if needs_leave:
-            self._let_trace(pid, root)
+            self._let_trace(pid, pids)
         code = self._sandbox.wait(pid)
         # CRIU 4.2 reports success when it has failed to write a process's memory map.
         maps = (images / each.name.replace("pagemap", "mm") for each in images.glob("pagemap-[0-9]*.img"))
         if code or not all(path.exists() for path in maps):
             raise explain("save", code, images.parent / "dump.log", images, self._keep_log)
 
-    def _let_trace(self, criu: int, root: int) -> None:
+    def _let_trace(self, criu: int, pids: list[int]) -> None:
         """CRIU is no ancestor of the processes, so each must name it. That leave ends with it."""
         try:
-            pids = [root, *procfs.descendants(root)]
             for pid in filter(ptrace.can_borrow, pids):
                 with ptrace.system_calls(pid) as call:
                     call(ptrace.SYS_PRCTL, yama.PR_SET_PTRACER, criu, 0, 0, 0)

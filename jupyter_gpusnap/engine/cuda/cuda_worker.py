@@ -1,4 +1,4 @@
-"""Makes the driver calls that cuda.py asks for, one a line.
+"""Makes the driver calls that checkpoint.py asks for, one a line.
 
 It is a process of its own because the driver, once initialised, costs memory and keeps the GPU's
 device files open for good, and because a call into it can hang.

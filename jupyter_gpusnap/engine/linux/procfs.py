@@ -130,6 +130,10 @@ def status(pid: int) -> dict[str, str]:
     return {name: value.strip() for name, _, value in rows}
 
 
+def has_signal(status: dict[str, str], mask: str, number: int) -> bool:
+    return bool(int(status.get(mask, "0"), 16) >> number - 1 & 1)
+
+
 def inner_pid(pid: int) -> int:
     """The id that a process or thread has in its own pid namespace, and so in a dump."""
     return int(status(pid).get("NSpid", str(pid)).split()[-1])

@@ -181,7 +181,7 @@ def _can_step(status: dict[str, str], own: dict[str, str]) -> bool:
     """Not under a seccomp filter of its own, which may kill it for a call, nor where stepping would leave a trace."""
     return (
         all(status.get(field) == own.get(field) for field in ("Seccomp", "Seccomp_filters"))
-        and not int(status.get("SigIgn", "0"), 16) >> signal.SIGTRAP - 1 & 1  # a step resets it
+        and not procfs.has_signal(status, "SigIgn", signal.SIGTRAP)  # a step resets it
     )
 
 

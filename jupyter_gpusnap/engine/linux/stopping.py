@@ -42,7 +42,7 @@ def stop_for_good(pids: list[int]) -> None:
 
 def drop_repeated_stops(pids: list[int]) -> None:
     """A SIGSTOP that is sent to a stopped process stays pending. A borrowed thread takes it, and no other signal."""
-    repeated = [pid for pid in pids if int(procfs.status(pid).get("ShdPnd", "0"), 16) >> signal.SIGSTOP - 1 & 1]
+    repeated = [pid for pid in pids if procfs.has_signal(procfs.status(pid), "ShdPnd", signal.SIGSTOP)]
     for pid in filter(ptrace.can_borrow, repeated):
         with ptrace.system_calls(pid) as call:
             call(ptrace.SYS_GETPID)
