@@ -29,7 +29,7 @@ threading.Thread(target=tick).start()
 @contextlib.contextmanager
 def running_server(folder: Path) -> Iterator[Server]:
     env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder / "compiled")}
-    settings = {"store_dir": folder / "store", "save_on_exit": False, "checkpoints": "off"}
+    settings = {"store_dir": folder / "store", "save_on_exit": False, "checkpoints": "off", "checkpoint_limit": 0}
     server = Server(folder, [f"--GpuSnapApp.{key}={value}" for key, value in settings.items()], env)
     try:
         yield server

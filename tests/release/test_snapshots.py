@@ -106,6 +106,7 @@ def test_snapshots_of_the_release(any_site, released):
 @pytest.mark.parametrize("library", ["cupy", "torch"])
 def test_gpu_snapshots_of_the_release(site, released, library, path):
     site.env["JUPYTER_GPUSNAP_FAST_MEMORY"] = str(int(path == "fast"))
+    site.env["NEEDS_MEMFD"] = "1"  # the release's fast path does
     save_upgrade_and_load(site, released, library, path)
 
 

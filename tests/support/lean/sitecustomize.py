@@ -19,5 +19,5 @@ _argv = getattr(sys, "orig_argv", [])
 if "UNSYNCED" in os.environ and any(word.startswith("jupyter_gpusnap.") for word in _argv[1:3]):
     # A supervisor also syncs the kernel's mapped files, and that does show: in their times.
     os.fsync = _fsync_outside_the_store if {"supervise", "kernel"} & set(_argv) else lambda fd: None
-    if "kernel" not in _argv:
+    if "kernel" not in _argv and "NEEDS_MEMFD" not in os.environ:
         vars(os).pop("memfd_create", None)  # as in conda-forge's Python
