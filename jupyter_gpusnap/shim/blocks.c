@@ -109,7 +109,10 @@ int blocks_find(CUdeviceptr address, struct memory *copy) {
 CUresult blocks_attribute(const struct memory *block, int attribute, void *value) {
     switch (attribute) {
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE: return *(size_t *)value = block->asked, CUDA_SUCCESS;
+    case CU_POINTER_ATTRIBUTE_P2P_TOKENS: /* asking for them sets this, and the driver's answer stands */
+        return blocks_set_attribute(block, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, &(unsigned){1}), CUDA_ERROR_NOT_SUPPORTED;
     case CU_POINTER_ATTRIBUTE_CONTEXT:
+    case CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE:
     case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS:
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
     case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: return driver.cuPointerGetAttribute(value, attribute, block->token);

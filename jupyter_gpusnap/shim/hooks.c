@@ -112,6 +112,9 @@ HOOK(cuMemGetAddressRange_v2, (CUdeviceptr *base, size_t *size, CUdeviceptr addr
      struct memory block;
      if (SUCCEEDS(driver.cuMemGetAddressRange_v2(base, size, address)) && size && blocks_find(address, &block))
          *size = block.asked)
+HOOK(cuMemGetAccess, (unsigned long long *flags, const CUmemLocation *location, CUdeviceptr address),
+     struct memory block;
+     result = driver.cuMemGetAccess(flags, location, blocks_find(address, &block) ? block.token : address))
 
 HOOK(cuIpcGetMemHandle, (CUipcMemHandle *handle, CUdeviceptr address),
      if (!ipc_export(handle, address, &result)) result = driver.cuIpcGetMemHandle(handle, address);

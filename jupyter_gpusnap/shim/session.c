@@ -8,9 +8,11 @@ struct session session;
 
 static struct own {
     CUcontext contexts[MAX_GPUS], current;
-    CUstream streams[MAX_GPUS];
-    int first, pinned; /* the GPU under which the buffer is */
+    CUstream streams[2][MAX_GPUS];
+    int turn, first, pinned; /* `first` is the GPU under which the buffer is */
 } own;
+#define EACH_STREAM \
+    for (int turn = 0; turn < 2; turn++) for (int gpu = 0; gpu < MAX_GPUS; gpu++) if (own.streams[turn][gpu])
 
 static CUresult make_current(CUcontext context) {
     CUcontext popped;
@@ -24,8 +26,7 @@ static CUresult make_current(CUcontext context) {
 void session_close(void) {
     if (own.pinned && !make_current(own.contexts[own.first])) driver.cuMemHostUnregister(session.buffer);
     if (session.buffer) munmap(session.buffer, session.size);
-    for (int gpu = 0; gpu < MAX_GPUS; gpu++)
-        if (own.streams[gpu] && !make_current(own.contexts[gpu])) driver.cuStreamDestroy_v2(own.streams[gpu]);
+    EACH_STREAM if (!make_current(own.contexts[gpu])) driver.cuStreamDestroy_v2(own.streams[turn][gpu]);
     make_current(NULL);
     memset(&own, 0, sizeof own), memset(&session, 0, sizeof session);
 }
@@ -49,22 +50,23 @@ CUresult session_open(int shared, size_t size) {
 CUresult session_use(int gpu, CUstream *stream) {
     if (gpu < 0 || gpu >= session.gpus || !own.contexts[gpu]) return CUDA_ERROR_NOT_INITIALIZED;
     CUresult result = make_current(own.contexts[gpu]);
-    if (!result && !own.streams[gpu]) result = driver.cuStreamCreate(&own.streams[gpu], CU_STREAM_NON_BLOCKING);
-    *stream = own.streams[gpu];
+    CUstream *kept = &own.streams[own.turn][gpu];
+    if (!result && !*kept) result = driver.cuStreamCreate(kept, CU_STREAM_NON_BLOCKING);
+    *stream = *kept;
     return result;
 }
 
 CUresult session_use_for(CUdeviceptr address, CUstream *stream) {
     int gpu = session.gpus == 1 ? 0 : moving_gpu_of(address, 1);
     CUresult result = gpu < 0 ? driver.cuPointerGetAttribute(&gpu, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address) : 0;
+    own.turn ^= 1;
     return result ?: session_use(gpu, stream);
 }
 
 /* For all the streams, also after a failure: their work must not outlast its memory. */
 CUresult session_wait(CUresult so_far) {
-    for (int gpu = 0; gpu < session.gpus; gpu++) {
-        if (!own.streams[gpu]) continue;
-        CUresult result = make_current(own.contexts[gpu]) ?: driver.cuStreamSynchronize(own.streams[gpu]);
+    EACH_STREAM {
+        CUresult result = make_current(own.contexts[gpu]) ?: driver.cuStreamSynchronize(own.streams[turn][gpu]);
         so_far = so_far ?: result;
     }
     return so_far;

@@ -47,7 +47,8 @@ void substitute(void **function); /* our hook for the driver's function, if ther
     F(cuDevicePrimaryCtxReset) F(cuDevicePrimaryCtxReset_v2) F(cuDevicePrimaryCtxRetain) F(cuGetProcAddress) \
     F(cuGetProcAddress_v2) F(cuIpcCloseMemHandle) F(cuIpcGetMemHandle) F(cuIpcOpenMemHandle) \
     F(cuIpcOpenMemHandle_v2) F(cuMemAlloc_v2) F(cuMemCreate) F(cuMemExportToShareableHandle) F(cuMemFreeAsync) \
-    F(cuMemFreeAsync_ptsz) F(cuMemFree_v2) F(cuMemGetAddressRange_v2) F(cuMemGetAllocationPropertiesFromHandle) \
+    F(cuMemFreeAsync_ptsz) F(cuMemFree_v2) F(cuMemGetAccess) F(cuMemGetAddressRange_v2) \
+    F(cuMemGetAllocationPropertiesFromHandle) \
     F(cuMemImportFromShareableHandle) F(cuMemMap) F(cuMemPoolExportPointer) F(cuMemPoolImportPointer) \
     F(cuMemRelease) F(cuMemRetainAllocationHandle) F(cuMemUnmap) F(cuMulticastBindMem) F(cuMulticastBindMem_v2) \
     F(cuMulticastCreate) F(cuPointerGetAttribute) F(cuPointerGetAttributes) F(cuPointerSetAttribute)
@@ -157,7 +158,7 @@ extern struct session { char *buffer; size_t size; int gpus; } session;
 CUresult session_open(int shared, size_t size);
 void session_close(void);
 CUresult session_use(int gpu, CUstream *stream); /* makes its context the current one */
-CUresult session_use_for(CUdeviceptr address, CUstream *stream);
+CUresult session_use_for(CUdeviceptr address, CUstream *stream); /* for copies: two streams take turns */
 CUresult session_wait(CUresult so_far);
 
 /* moving.c */

@@ -72,7 +72,7 @@ class Draft:
     def _link_library(self, version: str) -> list[Extent] | None:
         for earlier in self._earlier:
             file = earlier.libraries.get(version)
-            if file and all(self._link(each, earlier.folder) for each in file if each[0]):
+            if file and all(self.link(each, earlier.folder) for each in file if each[0]):
                 return file
         return None
 
@@ -161,13 +161,14 @@ class Draft:
             cause = f"The disk did not give back what was written to {self.folder}: {error}."
             raise GpuSnapError("damaged", cause, "Look for disk errors in `dmesg`, then try again.") from error
 
-    def _link(self, extent: Extent, folder: Path) -> bool:
+    def link(self, extent: Extent, folder: Path) -> bool:
+        """Whether it has got this piece of the snapshot or draft in that folder, without reading it."""
         return chunks.link_unread(extent, folder / layout.CHUNKS, self._chunks, self.pool)
 
     def share(self, extent: Extent, folder: Path, read: Callable[[Extent, memoryview], memoryview]) -> Extent:
-        """A piece of the snapshot or draft in that folder. It is `read` only if it cannot be linked."""
+        """The same, but it is `read` if it cannot be linked."""
         # Into another buffer than that which `put` reads what it compares with into.
-        return extent if self._link(extent, folder) else self.put(read(extent, chunks.buffer(extent[1], "data")))
+        return extent if self.link(extent, folder) else self.put(read(extent, chunks.buffer(extent[1], "data")))
 
     def take_over(self, extent: Extent, other: Draft) -> Extent:
         """A piece that was put in another draft, and so counts as added by this one."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 
 from ..engine.cuda.fingerprints import OF_ZEROS, Fingerprints
@@ -17,10 +18,12 @@ from ..store.chunks import Extent
 from ..store.draft import Draft
 from ..store.reader import Reader
 from ..store.store import Store
-from ..units import GIB
+from ..units import GIB, MIB
 from . import stored_gpu
 from .background import in_background
 from .stored_gpu import FILE, StoredGpu
+
+_FREED_AT_ONCE = 64 * MIB
 
 
 class Staging:
@@ -34,8 +37,8 @@ class Staging:
     def __init__(self, blocks: tuple[Span, ...], extras: tuple[Span, ...], fingerprints: Fingerprints | None) -> None:
         self.blocks, self.extras = blocks, extras
         self.fingerprints = fingerprints  # of the blocks' pieces
-        self.pieces = pieces_of(blocks + extras)
         self.block_pieces = pieces_of(blocks)
+        self.pieces = self.block_pieces + pieces_of(extras)
         self.block_bytes = sum(block.size for block in blocks)
         self.zero = [False] * len(self.pieces)
         self.held = HeldMemory()
@@ -114,7 +117,7 @@ class FromKernel(Staging):
 
         The memory stays taken while the kernel runs on, so what is `unasked` leaves most of it free.
         """
-        held = set(pieces_of([block for block in self.blocks if block in self.held]))
+        held = set(pieces_of(tuple(block for block in self.blocks if block in self.held)))
         sizes = {
             number: piece.size
             for number, piece in enumerate(self.pieces)
@@ -148,17 +151,25 @@ class FromKernel(Staging):
 
     @contextlib.contextmanager
     def storing(self, draft: Draft) -> Iterator[Callable[[Operation], None]]:
-        def put(number: int, operation: Operation) -> Extent:
-            operation.advance(size := self.pieces[number].size)
+        def unread(number: int) -> Extent | None:
             if self.zero[number]:
-                return chunks.ZERO, size
+                return chunks.ZERO, self.pieces[number].size
+            extent = self._unchanged.get(number)
+            return extent if self._earlier and extent and self._earlier.link_in(draft, extent) else None
+
+        def put(number: int, operation: Operation) -> Extent:
+            operation.advance(self.pieces[number].size)
             if self._earlier and number in self._unchanged:
                 return self._earlier.put_in(draft, self._unchanged[number])
             return self._copies.put_in(draft, number)
 
         def store(operation: Operation) -> None:
             with using:
-                draft.add_extents(FILE, chunks.in_parallel(put, [(n, operation) for n in range(len(self.pieces))]))
+                # In this thread alone: many would keep Python's lock from the one that the kernel is waiting for.
+                known = [unread(number) for number in range(len(self.pieces))]
+                operation.advance(sum(extent[1] for extent in known if extent))
+                rest = iter(chunks.in_parallel(put, [(n, operation) for n, extent in enumerate(known) if not extent]))
+                draft.add_extents(FILE, [extent or next(rest) for extent in known])
                 if self.fingerprints:
                     stored_gpu.write_fingerprints(draft, self.fingerprints)
 
@@ -213,8 +224,15 @@ class _InMemory:
         return memoryview(self._memory)[offset : offset + length]
 
     def close(self) -> None:
-        last = [self.__dict__.pop("_memory")]
-        in_background(last.clear)  # unmapping gigabytes takes a while
+        memory = self.__dict__.pop("_memory")
+
+        def free() -> None:
+            """In steps: while gigabytes are unmapped at once, no other thread can map any."""
+            for start in range(0, len(memory), _FREED_AT_ONCE):
+                memory.madvise(mmap.MADV_DONTNEED, start, _FREED_AT_ONCE)
+                time.sleep(0)
+
+        in_background(free)
 
 
 class _OnDisk:

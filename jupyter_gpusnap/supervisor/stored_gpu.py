@@ -52,6 +52,9 @@ class StoredGpu:
     def read(self, extent: Extent, into: memoryview | None = None) -> memoryview:
         return self._reader.read(extent, into)
 
+    def link_in(self, draft: Draft, extent: Extent) -> bool:
+        return draft.link(extent, self._reader.folder)
+
     def put_in(self, draft: Draft, extent: Extent) -> Extent:
         return draft.share(extent, self._reader.folder, self.read)
 

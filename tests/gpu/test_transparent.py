@@ -69,9 +69,7 @@ def test_every_call_that_takes_its_pointer_answers_alike_also_after_a_save(site)
 
 WORKER = """
 def add_one(tensors, done):
-    tensor = tensors.get()
-    tensor += 1
-    done.put(tensor.sum().item())
+    done.put([tensor.add_(1).sum().item() for tensor in tensors.get()])
 """
 
 
@@ -79,13 +77,14 @@ def add_one(tensors, done):
 def test_a_tensor_is_shared_with_a_child_also_after_a_load(site, allocator):
     (site.root / "worker.py").write_text(WORKER)
     notebook = site.start(env={"PYTORCH_CUDA_ALLOC_CONF": allocator}).open("a.ipynb")
-    notebook.run("import torch, worker; tensor = torch.ones(2**22, device='cuda')\n%gpusnap save one")
+    notebook.run("import torch, worker; both = [torch.ones(n, device='cuda') for n in (2**22, 9)]")
+    notebook.run("%gpusnap save one")
     notebook.run("%gpusnap load one")
     notebook.run(
         """
 context = torch.multiprocessing.get_context("spawn")
 tensors, done = context.Queue(), context.Queue()
-(child := context.Process(target=worker.add_one, args=(tensors, done))).start(); tensors.put(tensor)
-assert done.get(timeout=120) == tensor.sum().item() == 2**23; child.join()"""
+(child := context.Process(target=worker.add_one, args=(tensors, done))).start(); tensors.put(both)
+assert done.get(timeout=120) == [each.sum().item() for each in both] == [2**23, 18]; child.join()"""
     )
     assert "CUDA IPC" in refusal(notebook)

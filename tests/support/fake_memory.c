@@ -105,10 +105,12 @@ int cuMemSetAccess(char *address, size_t size, const struct { int type, gpu, fla
     }
     return code ?: size != 0;
 }
-int cuMemGetAccess(long *flags, const struct { int type, gpu; } *location, char *address) {
+/* The shim does not stand in for this name. */
+int fakeAccess(long *flags, const struct { int type, gpu; } *location, char *address) {
     struct range *range = range_at(address);
-    return range && range->mapped ? *flags = range->access[location->gpu], 0 : 1;
+    return range ? *flags = range->access[location->gpu], 0 : 1;
 }
+int cuMemGetAccess(long *flags, const void *location, char *address) { return fakeAccess(flags, location, address); }
 int cuMemUnmap(char *address, size_t size) {
     int code = fault("Unmap");
     require_running();
@@ -130,8 +132,9 @@ int cuPointerGetAttribute(long *value, int name, char *address) {
     if (range) {
         const long values[] = {[1] = range->mapped ? 0 : range->gpu + 1, [2] = 2, [3] = (long)address, [6] = range->sync,
             [9] = range->gpu, [10] = !range->mapped, [11] = (long)range->start, [12] = range->size, [14] = range->mapped,
-            [15] = !range->mapped || range->rdma};
-        return name > 15 ? 1 : (memcpy(value, values + name, name == 1 || name == 3 || name == 11 || name == 12 ? 8 : 4), 0);
+            [15] = !range->mapped || range->rdma, [21] = !range->mapped};
+        range->sync |= name == 5 && !range->mapped;
+        return name > 21 ? 1 : (memcpy(value, values + name, name == 1 || name == 3 || name == 11 || name == 12 ? 8 : 4), 0);
     }
     /* Any other address is managed, and the start of its range. */
     if ((long)address != unseen.start) return name == 8 ? !(*value = 1) : name == 11 ? !(*value = (long)address) : 1;
@@ -213,6 +216,7 @@ int cuMemcpyDtoH_v2(char *to, char *from, size_t size) { return cuMemcpy(to, fro
 /* The one program that it knows is the shim's. The fault `Launch` leaves out the last piece, and does not say so. */
 int cuModuleLoadData(long *module) {
     dlopen("libm.so.6", RTLD_NOW); /* as the driver loads its compiler */
+    while (self.calls) usleep(1000);
     return fault("Module") ?: !(*module = current_context());
 }
 int cuModuleGetFunction(long *function, long module) { return *function = module, 0; }

@@ -65,15 +65,18 @@ class Cuda:
         except DriverError as error:
             raise LockRefused(pid, error, blame(error, "could not pause the kernel's GPU work", timeout)) from error
 
+    def wait_for_work(self, pid: int, timeout: float) -> None:
+        """That which is on the GPU now. Raises what `lock` would."""
+        self._lock(pid, timeout)
+        self._unlock(pid)
+
     def try_lock(self, pid: int) -> None:
         """Raises what `lock` would, except that it does not wait for work on the GPU."""
         try:
-            self._lock(pid, 0.001)
+            self.wait_for_work(pid, 0.001)
         except LockRefused as refusal:
             if refusal.code != "busy":
                 raise
-        else:
-            self._unlock(pid)
 
     def users(self, pids: list[int]) -> list[int]:
         """Those that have CUDA state of their own."""

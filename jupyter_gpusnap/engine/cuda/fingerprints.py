@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 from dataclasses import dataclass
@@ -30,5 +31,6 @@ def new_seed() -> bytes:
     return os.urandom(_SEED_BYTES)
 
 
+@functools.lru_cache(maxsize=1)
 def key_of(seed: bytes) -> bytes:
     return hashlib.shake_128(seed).digest(2 * PIECE_BYTES + SIZE)

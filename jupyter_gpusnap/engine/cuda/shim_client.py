@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import itertools
 import mmap
 import os
@@ -87,12 +88,13 @@ def report(pid: int, address: int) -> Report:
     return Report(size, gpus, Flag(flags))
 
 
-def pieces_of(spans: Sequence[Span]) -> list[Span]:
-    return [
+@functools.lru_cache(maxsize=2)  # a save asks for the same thousands again and again, while the kernel stands still
+def pieces_of(spans: tuple[Span, ...]) -> tuple[Span, ...]:
+    return tuple(
         Span(span.address + start, min(PIECE_BYTES, span.size - start))
         for span in spans
         for start in range(0, span.size, PIECE_BYTES)
-    ]
+    )
 
 
 class Connection:

@@ -59,13 +59,15 @@ def zero_caches(
     return None
 
 
-def prepare(process: KernelProcess) -> None:
+def prepare(kernel: Kernel, process: KernelProcess, operation: KernelOperation) -> None:
     """Before the driver's lock."""
-    if _has_plan(process) and block_bytes(process):
+    if _has_plan(process) and block_bytes(process) and (pid := process.host_pid()):
+        # The driver waits for that before it loads code, and unlike the lock it would never give up.
+        operation.cuda.wait_for_work(pid, operation.gpu_timeout(kernel.settings))
         with contextlib.closing(shim_client.Connection(_socket(process), _COMPILING_PATIENCE)) as shim:
             try:
                 shim.prepare()
-            except GpuSnapError as error:  # the driver may wait for running work before it loads code
+            except GpuSnapError as error:
                 cause = f"Work on the GPU did not finish within {_COMPILING_PATIENCE} s, or the kernel has ended."
                 raise GpuSnapError("busy", cause, "Wait and try again.") from error
 
@@ -186,7 +188,7 @@ def move_in(process: KernelProcess, operation: KernelOperation, pids: list[int])
 def _put_back_on_gpu(session: Session, source: staging.Staging, undo: contextlib.ExitStack) -> list[int]:
     """All that needs no copy from the host. Returns the pieces that do."""
     pieces, wanted = source.block_pieces, source.fingerprints
-    taken = set(shim_client.pieces_of(source.held.give_to(session, undo, source.require_spare)))
+    taken = set(shim_client.pieces_of(tuple(sorted(source.held.give_to(session, undo, source.require_spare)))))
     session.recreate()
     wrong = list(range(len(pieces)))
     if taken:

@@ -58,13 +58,13 @@ def set_aside(
     if not touches_gpu(process):
         return
 
-    fast_memory.prepare(process)
     pids, locked = process.pids(), list[int]()
     before = usage.opened(pids, nvml.gpus())
     held = usage.at_most(pids, before)
     resident = procfs.memory_bytes(pids)
     operation.step("moving off the GPU", nvml.total(held), lambda: max(0, procfs.memory_bytes(pids) - resident))
     try:
+        fast_memory.prepare(kernel, process, operation)
         operation.cuda.lock(process.sandbox.pid, operation.gpu_timeout(kernel.settings), locked)
         _require_nothing_shared(process, locked)
         fast_memory.move_out(kernel, process, operation, locked, cached, save)

@@ -24,7 +24,7 @@ def get(name, *args): call(name, byref(value := c_long()), *args); return value.
 def view(address, size): return numpy.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 def create(size, gpu=0, exportable=1): return get("cuMemCreate", size, (ctypes.c_int * 8)(1, exportable, 1, gpu), 0)
 def grant(address, size, gpu=0, flags=3): call("cuMemSetAccess", address, size, (ctypes.c_int * 3)(1, gpu, flags), 1)
-def access(address, gpu): return get("cuMemGetAccess", (ctypes.c_int * 2)(1, gpu), address)
+def access(address, gpu, call="fakeAccess"): return get(call, (ctypes.c_int * 2)(1, gpu), address)
 def fill(address, size): view(address, size)[:] = numpy.frombuffer(os.urandom(size), "u1")
 """
 # As PyTorch's expandable segments: one range, in pieces whose handles are kept. Then the odd ones.
@@ -108,16 +108,17 @@ long context_of(long address) { long context = 0; cuPointerGetAttribute(&context
 """
 ATTRIBUTES = """
 def describe(address):
-    names, values = (ctypes.c_int * 7)(1, 6, 9, 10, 12, 14, 15), (c_long * 7)()
-    places = (c_long * 7)(*(ctypes.addressof(values) + 8 * n for n in range(7)))
-    call("cuPointerGetAttributes", 7, names, places, address)
+    names, values = (ctypes.c_int * 8)(1, 6, 9, 10, 12, 14, 15, 21), (c_long * 8)()
+    places = (c_long * 8)(*(ctypes.addressof(values) + 8 * n for n in range(8)))
+    call("cuPointerGetAttributes", 8, names, places, address)
     assert values[:] == [get("cuPointerGetAttribute", name, address) for name in names]
     call("cuMemGetAddressRange_v2", byref(c_long()), byref(size := c_long()), address)
     linked.context_of.restype = c_long
     retained = attempt("cuMemRetainAllocationHandle", byref(c_long()), address)
-    return *values, size.value, retained, linked.context_of(c_long(address))
+    return *values, size.value, retained, access(address, 0, "cuMemGetAccess"), linked.context_of(c_long(address))
 linked, block = ctypes.CDLL("liblinked.so"), get("cuMemAlloc_v2", 3 * M + 9)
 print(describe(block + 9)); call("cuPointerSetAttribute", byref(ctypes.c_int(1)), 6, block); print(describe(block))
+get("cuPointerGetAttribute", 5, other := get("cuMemAlloc_v2", M)); print(describe(other))
 """
 
 
@@ -128,7 +129,7 @@ def test_a_block_answers_as_the_drivers_own_memory_does_also_to_a_library_that_i
     plain = subprocess.run([sys.executable, "-c", code], env=site.env, capture_output=True, text=True, check=True)
     notebook = site.start().open("a.ipynb")
     assert notebook.run(code) == plain.stdout.strip()
-    assert state(notebook)["fast_memory"]["bytes"] == 8 * MIB
+    assert state(notebook)["fast_memory"]["bytes"] == 10 * MIB
     notebook.run("assert get('cuCtxGetFlags') & 0x80  # the only way to have such memory's copies wait")
 
 

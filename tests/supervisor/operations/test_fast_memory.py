@@ -58,13 +58,13 @@ def test_each_fault_leaves_the_kernel_whole(site, gpu, spare_memory):
     (gpu.folder / "held-in-a-call").unlink()
     unharmed()
     # A thread that was there only once costs another try.
-    gpu.fail_once("Lock", NOT_READY, after=1)
+    gpu.fail_once("Lock", NOT_READY, after=2)
     notebook.run("%gpusnap suspend")
     assert state(notebook)["fast_memory"]["path"] == "fast"
     unharmed()
 
     gpu.set(free_bytes=0)  # what has not left the GPU needs no room to come back
-    for call, after in (("Unmap", 1), ("Release", 1), ("Lock", 2), ("Checkpoint", 0)):
+    for call, after in (("Unmap", 1), ("Release", 1), ("Lock", 3), ("Checkpoint", 0)):
         gpu.fail_once(call, UNKNOWN, after)
         assert "The CUDA driver could not" in failure(notebook, "%gpusnap save failed")
         assert gpu.states() == ["running"]
@@ -262,4 +262,12 @@ def test_a_load_on_another_gpu_tells_the_driver_both_uuids(site, gpu):
     gpu.set(uuid=f"GPU-{'ab' * 16}")
     assert f"is now on GPU-{'ab' * 16}" in notebook.run("%gpusnap load one")
     assert (gpu.folder / "moves").read_bytes() == bytes(range(16)) + b"\xab" * 16
+    unharmed()
+
+
+def test_work_that_outlasts_the_lock_timeout_is_not_waited_for_by_the_first_save_either(site, gpu):
+    notebook, unharmed = warm(site.start("--GpuSnapApp.gpu_lock_timeout=1"))
+    work = "ctypes.CDLL('libcuda.so.1').fakeIncrement, args=(None, None, 10**9), daemon=True"
+    notebook.run(f"import threading, time; threading.Thread(target={work}).start(); time.sleep(0.2)")
+    assert "did not finish within 1 s" in failure(notebook, "%gpusnap save")
     unharmed()
