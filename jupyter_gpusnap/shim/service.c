@@ -97,10 +97,15 @@ static void *serve(void *listener) {
     return NULL;
 }
 
-/* Called by the agent. In any other process that has the shim, it takes no memory in hand. */
-EXPORT int gpusnap_start(int listener) {
+int service_start(int listener) {
     pthread_t thread;
-    int failure = start_thread(&thread, serve, listener);
-    table.enabled = !failure;
+    return start_thread(&thread, serve, listener);
+}
+
+/* Called by the agent. */
+EXPORT int gpusnap_start(int listener) {
+    int failure = service_start(listener);
+    if (!failure && !table.role) children_enable();
+    if (!failure) table.role = KERNEL;
     return failure;
 }

@@ -2,10 +2,7 @@
    be restored, and the driver does not tell of it. So it is noted here, as the calls go by. */
 #include "shim.h"
 
-#include <dlfcn.h>
-#include <limits.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum kind { ADDRESS, HANDLE, MAPPING };
 
@@ -31,16 +28,8 @@ static void start_afresh(void) {
     records = NULL, count = room = 0, gpusnap_sharing = (struct sharing){0};
 }
 
-/* aliases/children.c preloads this in the Python programs that a notebook starts. */
-EXPORT char gpusnap_shim_path[PATH_MAX];
-
-__attribute__((constructor)) static void prepare(void) {
-    Dl_info self;
-    pthread_atfork(NULL, NULL, start_afresh); /* a fork has none of its parent's GPU memory */
-    /* Not the link that the kernel was given, which is gone after a load. */
-    if (!dladdr(&lock, &self) || !realpath(self.dli_fname, gpusnap_shim_path) || strpbrk(gpusnap_shim_path, " :$"))
-        *gpusnap_shim_path = 0;
-}
+/* A fork has none of its parent's GPU memory. */
+__attribute__((constructor)) static void prepare(void) { pthread_atfork(NULL, NULL, start_afresh); }
 
 static struct record *find(enum kind kind, uint64_t key) {
     EACH_RECORD if (record->kind == kind && record->key == key) return record;

@@ -23,6 +23,7 @@ extern EXPORT struct report {
     uint64_t bytes; /* that are mapped, of the memory in the table */
     uint64_t gpus;  /* that the kernel saw when it last allocated */
     _Atomic uint64_t flags;
+    uint64_t owner; /* by which the supervisor knows a child that listens */
 } gpusnap_report;
 enum {
     UNSUITABLE = 1,   /* a GPU cannot back memory this way */
@@ -84,7 +85,7 @@ struct mapping {
 extern struct table {
     /* Never held across a driver call by a thread of the program's: the driver's lock would stop it there. */
     pthread_mutex_t lock;
-    _Atomic int enabled;
+    _Atomic enum { BYSTANDER, CHILD, KERNEL } role; /* the first takes no memory in hand */
     struct mapping *mappings; /* by address */
     size_t count, room;
     struct memory *with_handles;
@@ -152,6 +153,12 @@ void *pci_address_hook(void *real_by_address, void *real_by_uuid);
 int send_message(int connection, const void *data, size_t size, int descriptor);
 int receive_message(int connection, void *data, size_t size, int *descriptor);
 int start_thread(pthread_t *thread, void *(*run)(void *), int argument); /* deaf to signals; gives an errno */
+
+/* children.c */
+void children_enable(void);
+
+/* service.c */
+int service_start(int listener); /* gives an errno */
 
 /* session.c. It and all below are for the service, while every other thread is held. */
 extern struct session { char *buffer; size_t size; int gpus; } session;

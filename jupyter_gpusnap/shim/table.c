@@ -8,7 +8,10 @@ struct report gpusnap_report = {.flags = HAS_PLAN};
 struct table table = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 /* A fork has none of its parent's GPU memory and no service thread, and may have been left with the lock held. */
-static void start_afresh(void) { table = (struct table){.lock = PTHREAD_MUTEX_INITIALIZER}; }
+static void start_afresh(void) {
+    table = (struct table){.lock = PTHREAD_MUTEX_INITIALIZER, .role = table.role ? CHILD : BYSTANDER};
+    gpusnap_report = (struct report){.flags = HAS_PLAN};
+}
 
 __attribute__((constructor)) static void prepare(void) { pthread_atfork(NULL, NULL, start_afresh); }
 

@@ -11,7 +11,7 @@ from jupyter_gpusnap.units import GIB, MIB
 
 from support.api import post, state
 from support.extracted import DIGESTS, digests_in
-from support.faults import limit_memory
+from support.faults import FakeGpu, limit_memory
 from support.spin import SPIN
 from support.stored import pieces_of, stored_gpu_bytes
 
@@ -80,6 +80,25 @@ def test_memory_that_a_library_maps_by_itself_takes_the_fast_path(site, env, cod
         notebook.run(f"%gpusnap {line}")
         assert notebook.run(READ) == expected and on_fast_path(notebook) >= GIB
     assert 0 < stored_gpu_bytes(site, "two") < most
+
+
+IN_A_CHILD = f"""{FakeGpu.CHILD}
+in_child({TORCH!r}); in_child("data = rand(2**28); torch.cuda.synchronize()")
+def read(): print(in_child("result = [float(data[at :: 7].sum()) for at in range(7)]"), float(own.sum()))
+{CUPY}
+own = rand(2**24)
+"""
+
+
+def test_a_childs_memory_takes_the_fast_path_too(site):
+    notebook = site.start().open("a.ipynb")
+    expected = notebook.run(IN_A_CHILD + "read()")
+    notebook.run("%gpusnap save one\nin_child('data[0] += 1')\n%gpusnap save two")
+    for line in ("load one", "suspend"):
+        notebook.run(f"%gpusnap {line}")
+        assert notebook.run("read()") == expected and on_fast_path(notebook) > GIB
+    assert stored_gpu_bytes(site, "one") > GIB
+    assert len(set(pieces_of(site, "two", "gpu")) - set(pieces_of(site, "one", "gpu"))) < 4
 
 
 def test_a_save_in_the_middle_of_a_capture_spoils_nothing(site):

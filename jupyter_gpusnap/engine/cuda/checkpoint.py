@@ -116,7 +116,7 @@ class Cuda:
                     return
             procfs.send([pid], signal.SIGCONT)
             self._lock(pid, timeout)
-        raise NotQuiet("a thread of the kernel was in the middle of a CUDA call")
+        raise NotQuiet("a thread was in the middle of a CUDA call")
 
     def _relocks(self, pid: int, seconds: float) -> bool:
         try:

@@ -11,21 +11,23 @@ import os
 import socket
 import struct
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ...errors import GpuSnapError
 from ...own_code import memory_file
-from ..linux import procfs
+from ..linux import borrowed_thread, loaded_code, procfs
 from . import fingerprints
 from .fingerprints import PIECE_BYTES, Fingerprints
 from .libcuda import DriverError
 
+KERNEL = 0  # as an owner; its children count from 1
+_LIBRARY = "/libgpusnap.so"
 _LANES = 16  # each has a connection, a thread, and its own piece of the buffer
 _PATIENCE = 120
 _MAX_GPUS = 16
-_REQUEST, _REPLY, _REPORT = struct.Struct("<4Q"), struct.Struct("<3Q"), struct.Struct("<3Q")
+_REQUEST, _REPLY, _REPORT = struct.Struct("<4Q"), struct.Struct("<3Q"), struct.Struct("<4Q")
 # In the buffer.
 _GPU, _PLACE, _SPAN = struct.Struct("<16sQ"), struct.Struct("<3Q"), struct.Struct("<2Q")
 _PIECE = struct.Struct(f"<2Q{fingerprints.SIZE}s")
@@ -60,6 +62,7 @@ class Span:
 
     address: int
     size: int
+    owner: int = KERNEL  # the process whose addresses they are
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Report:
     bytes: int
     gpus: int
     flags: Flag
+    owner: int  # of a child, once it listens
 
 
 @dataclass(frozen=True)
@@ -84,66 +88,99 @@ Visit = Callable[[int, memoryview], None]
 
 def report(pid: int, address: int) -> Report:
     """Read from the kernel's memory, which works whatever the kernel is doing."""
-    size, gpus, flags = _REPORT.unpack(procfs.read_memory(pid, address, _REPORT.size))
-    return Report(size, gpus, Flag(flags))
+    size, gpus, flags, owner = _REPORT.unpack(procfs.read_memory(pid, address, _REPORT.size))
+    return Report(size, gpus, Flag(flags), owner)
+
+
+def report_of_child(pid: int) -> Report | None:
+    with contextlib.suppress(OSError, struct.error):  # it has ended
+        if (shim := loaded_code.find(pid, _LIBRARY)) and (address := shim.symbol("gpusnap_report")):
+            return report(pid, address)
+    return None
+
+
+def make_listen(pid: int, restore_thread: int, path: str, owner: int) -> None:
+    """Start the shim's service in a child. The driver's own thread does it: that is idle, and not the program's."""
+    shim = loaded_code.find(pid, _LIBRARY)
+    if shim and (place := shim.symbol("gpusnap_socket")) and (function := shim.symbol("gpusnap_listen")):
+        procfs.write_memory(pid, place, struct.pack("107sx", os.fsencode(path)))
+        with borrowed_thread.borrow(restore_thread) as thread:
+            thread.call(function, owner)
 
 
 @functools.lru_cache(maxsize=2)  # a save asks for the same thousands again and again, while the kernel stands still
 def pieces_of(spans: tuple[Span, ...]) -> tuple[Span, ...]:
     return tuple(
-        Span(span.address + start, min(PIECE_BYTES, span.size - start))
+        Span(span.address + start, min(PIECE_BYTES, span.size - start), span.owner)
         for span in spans
         for start in range(0, span.size, PIECE_BYTES)
     )
 
 
 class Connection:
-    """Once it is closed, nothing of it is left in the kernel for a dump to meet."""
+    """To the shims at these paths, by owner. Once it is closed, nothing of it is left there for a dump to meet."""
 
-    def __init__(self, path: str, patience: int, lanes: int = 1) -> None:
-        self._lanes: list[socket.socket] = []
+    def __init__(self, paths: Mapping[int, str], patience: int, lanes: int = 1) -> None:
+        self._lanes: dict[int, list[socket.socket]] = {owner: [] for owner in paths}
         try:
-            for _ in range(lanes):
-                self._lanes.append(lane := socket.socket(socket.AF_UNIX))
-                lane.connect(path)
+            for owner in list(paths) * lanes:
+                self._lanes[owner].append(lane := socket.socket(socket.AF_UNIX))
+                lane.connect(paths[owner])
                 # Not settimeout, with which each call would be a poll and then the call.
                 lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", patience, 0))
         except BaseException:
             self.close()
             raise
 
+    def reaches(self, span: Span) -> bool:
+        """A child may have been killed, or left out of a load."""
+        return span.owner in self._lanes
+
     def prepare(self) -> None:
-        """For fingerprints. The kernel must be running."""
-        self._ask(0, _Verb.PREPARE)
+        """For fingerprints. The processes must be running."""
+        self._ask_each(_Verb.PREPARE)
 
     def export(self, block: Span) -> int:
-        """A descriptor of its memory. The kernel may be running."""
-        if received := self._ask(0, _Verb.HOLD, block.address, block.size)[2]:
+        """A descriptor of its memory. The process may be running."""
+        if self.reaches(block) and (received := self._ask(block.owner, _Verb.HOLD, block.address, block.size)[2]):
             return received[0]
-        raise DriverError("no descriptor is left")
+        raise DriverError("no descriptor is to be had")
 
     def close(self) -> None:
-        for lane in self._lanes:
+        for lanes in self._lanes.values():
+            for lane in lanes:
+                with contextlib.suppress(OSError):
+                    lane.shutdown(socket.SHUT_WR)
             with contextlib.suppress(OSError):
-                lane.shutdown(socket.SHUT_WR)
-        with contextlib.suppress(OSError):
-            for lane in self._lanes:
-                while lane.recv(_REPLY.size):
-                    pass
-        for lane in self._lanes:
-            lane.close()
+                for lane in lanes:
+                    while lane.recv(_REPLY.size):
+                        pass
+            for lane in lanes:
+                lane.close()
+
+    def _ask_each(self, verb: _Verb, size: int = 0, descriptors: Sequence[int] = ()) -> None:
+        for owner in self._lanes:
+            self._ask(owner, verb, size=size, descriptors=descriptors)
 
     def _ask(
-        self, lane: int, verb: _Verb, address: int = 0, size: int = 0, offset: int = 0, descriptors: Sequence[int] = ()
+        self,
+        owner: int,
+        verb: _Verb,
+        address: int = 0,
+        size: int = 0,
+        offset: int = 0,
+        descriptors: Sequence[int] = (),
+        lane: int = 0,
     ) -> tuple[int, int, list[int]]:
         try:
-            socket.send_fds(self._lanes[lane], [_REQUEST.pack(verb, address, size, offset)], descriptors)
-            reply, received, *_ = socket.recv_fds(self._lanes[lane], _REPLY.size, 1)
+            socket.send_fds(self._lanes[owner][lane], [_REQUEST.pack(verb, address, size, offset)], descriptors)
+            reply, received, *_ = socket.recv_fds(self._lanes[owner][lane], _REPLY.size, 1)
             result, address, size = _REPLY.unpack(reply)
         except (OSError, struct.error):
+            who = "The kernel" if owner == KERNEL else "A child of the kernel"
             raise GpuSnapError(
                 "gpu_failed",
-                "The kernel ended or hung while its GPU memory was being copied.",
+                f"{who} ended or hung while its GPU memory was being copied.",
                 "Look for Xid errors in `dmesg`. If it happens again, set c.GpuSnapApp.fast_memory = False.",
             ) from None
         if result:
@@ -152,51 +189,60 @@ class Connection:
 
 
 class Session(Connection):
-    """Only inside `Cuda.shim_alone`."""
+    """Only inside `Cuda.shim_alone` for each. They all share the one buffer."""
 
-    def __init__(self, path: str) -> None:
-        super().__init__(path, _PATIENCE, _LANES)
+    def __init__(self, paths: Mapping[int, str]) -> None:
+        super().__init__(paths, _PATIENCE, _LANES)
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as cleanup:
             undo.callback(self.close)
             cleanup.callback(os.close, shared := memory_file("gpusnap"))
             os.ftruncate(shared, _LANES * PIECE_BYTES)
             self._buffer = memoryview(mmap.mmap(shared, 0))
-            self._ask(0, _Verb.OPEN, size=len(self._buffer), descriptors=[shared])
+            self._ask_each(_Verb.OPEN, len(self._buffer), [shared])
             undo.pop_all()
 
-    def plan(self, flags: Flag) -> Plan:
-        if Flag.HAS_PLAN not in flags:
-            found = (Span(*self._ask(0, _Verb.BLOCK, offset=index)[:2]) for index in itertools.count())
+    def plan(self, has_plan: bool) -> Plan:
+        if not has_plan:
+            found = (Span(*self._ask(KERNEL, _Verb.BLOCK, offset=index)[:2]) for index in itertools.count())
             return Plan(tuple(sorted(itertools.takewhile(lambda block: block.size, found))))
-        count, start = self._ask(0, _Verb.PLAN)[1], _MAX_GPUS * _GPU.size
-        gpus = [(f"GPU-{uuid.UUID(bytes=name)}", free) for name, free in _GPU.iter_unpack(self._buffer[:start])]
-        places = _PLACE.iter_unpack(self._buffer[start:][: count * _PLACE.size])
-        where = {Span(address, size): gpus[gpu] for address, size, gpu in places}
+        where: dict[Span, tuple[str, int]] = {}
+        for owner in self._lanes:
+            count, start = self._ask(owner, _Verb.PLAN)[1], _MAX_GPUS * _GPU.size
+            gpus = [(f"GPU-{uuid.UUID(bytes=name)}", free) for name, free in _GPU.iter_unpack(self._buffer[:start])]
+            places = _PLACE.iter_unpack(self._buffer[start:][: count * _PLACE.size])
+            where |= {Span(address, size, owner): gpus[gpu] for address, size, gpu in places}
         return Plan(tuple(where), {block: name for block, (name, _) in where.items()}, dict(where.values()))
 
     def zero(self, spans: Sequence[Span]) -> None:
         """Each lies within a block."""
-        if spans:
-            self._write(b"".join(_SPAN.pack(span.address, span.size) for span in spans))
-            self._ask(0, _Verb.ZERO, size=len(spans))
+        for owner, own in self._by_owner(spans):
+            self._write(b"".join(_SPAN.pack(span.address, span.size) for span in own))
+            self._ask(owner, _Verb.ZERO, size=len(own))
 
     def fingerprint(self, pieces: Sequence[Span], seed: bytes) -> Fingerprints | None:
         """None where the GPU has no room for that, or the driver cannot compile it or gets it wrong."""
-        key = fingerprints.key_of(seed)
-        self._write(key + b"".join(_PIECE.pack(piece.address, piece.size, b"") for piece in pieces))
-        try:
-            self._ask(0, _Verb.FINGERPRINT, size=len(pieces))
-        except DriverError:
-            return None
-        found = _PIECE.iter_unpack(self._buffer[len(key) :][: len(pieces) * _PIECE.size])
-        return Fingerprints(seed, tuple(value for _, _, value in found))
+        key, found = fingerprints.key_of(seed), dict[tuple[int, int], bytes]()
+        for owner, own in self._by_owner(pieces):
+            self._write(key + b"".join(_PIECE.pack(piece.address, piece.size, b"") for piece in own))
+            try:
+                self._ask(owner, _Verb.FINGERPRINT, size=len(own))
+            except DriverError:
+                return None
+            answers = _PIECE.iter_unpack(self._buffer[len(key) :][: len(own) * _PIECE.size])
+            found |= {(owner, address): value for address, _, value in answers}
+        return Fingerprints(seed, tuple(found.get((piece.owner, piece.address), b"") for piece in pieces))
+
+    def _by_owner(self, spans: Sequence[Span]) -> Iterator[tuple[int, list[Span]]]:
+        for owner in self._lanes:
+            if own := [span for span in spans if span.owner == owner]:
+                yield owner, own
 
     def _write(self, data: bytes) -> None:
         self._buffer[: len(data)] = data
 
     def copy_out(self, pieces: Sequence[Span], numbers: Sequence[int], take: Visit) -> None:
         def move(lane: int, number: int, place: memoryview) -> None:
-            self._ask(lane, _Verb.COPY_OUT, pieces[number].address, len(place), lane * PIECE_BYTES)
+            self._copy(_Verb.COPY_OUT, pieces[number], lane)
             take(number, place)
 
         self._in_lanes(pieces, numbers, move)
@@ -204,21 +250,25 @@ class Session(Connection):
     def copy_in(self, pieces: Sequence[Span], numbers: Sequence[int], fill: Visit) -> None:
         def move(lane: int, number: int, place: memoryview) -> None:
             fill(number, place)
-            self._ask(lane, _Verb.COPY_IN, pieces[number].address, len(place), lane * PIECE_BYTES)
+            self._copy(_Verb.COPY_IN, pieces[number], lane)
 
         self._in_lanes(pieces, numbers, move)
 
+    def _copy(self, verb: _Verb, piece: Span, lane: int) -> None:
+        self._ask(piece.owner, verb, piece.address, piece.size, lane * PIECE_BYTES, lane=lane)
+
     def release(self) -> None:
         """Give up the memory behind every block, keeping the addresses."""
-        self._ask(0, _Verb.RELEASE)
+        self._ask_each(_Verb.RELEASE)
 
     def take(self, block: Span, descriptor: int) -> None:
         """Put a copy of that exported memory behind a block."""
-        self._ask(0, _Verb.TAKE, block.address, descriptors=[descriptor])
+        if self.reaches(block):
+            self._ask(block.owner, _Verb.TAKE, block.address, descriptors=[descriptor])
 
     def recreate(self) -> None:
         """Put zeroed memory behind every other."""
-        self._ask(0, _Verb.RECREATE)
+        self._ask_each(_Verb.RECREATE)
 
     def _in_lanes(
         self, pieces: Sequence[Span], numbers: Sequence[int], move: Callable[[int, int, memoryview], None]

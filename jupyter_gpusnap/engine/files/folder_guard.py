@@ -49,6 +49,14 @@ class FolderGuard:
             for path in present.keys() - self._targets.keys() - self._files.keys():
                 self._note(present[path])
 
+    def renew(self, path: str) -> None:
+        """Take note of a socket, which may have the name of an earlier one."""
+        with self._lock, contextlib.ExitStack() as cleanup:
+            if target := self._targets.get(path):
+                cleanup.callback(os.close, fd := os.open(path, os.O_PATH))
+                os.dup2(fd, int(os.path.basename(target)), inheritable=False)
+        self.mend()
+
     def _mend_folder(self, folder: str, mode: int) -> None:
         try:
             status = os.lstat(folder)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ...agent import wire
 from ...engine.cuda import checkpoint, fingerprints, shim_client
 from ...engine.cuda.libcuda import DriverError
-from ...engine.cuda.shim_client import Flag, Session
+from ...engine.cuda.shim_client import KERNEL, Flag, Session, Span
+from ...engine.linux import procfs
 from ...errors import GpuSnapError
 from ...store.store import Store
 from ...units import format_size
@@ -18,9 +18,10 @@ from .. import staging
 from ..kernel import Kernel
 from ..process import KernelProcess
 from ..stored_gpu import StoredGpu
-from . import cached_blocks, locate_arrays
+from . import cached_blocks, locate_arrays, shims
 from .cached_blocks import Listing
 from .kernel_operation import KernelOperation
+from .shims import Shim
 
 _LENDING_PATIENCE, _COMPILING_PATIENCE = 5, 30
 
@@ -35,15 +36,14 @@ class ForSave:
 
 
 def block_bytes(process: KernelProcess) -> int:
-    report = _report(process)
-    return report.bytes if report else 0
+    return sum(shim.report.bytes for shim in shims.of_all(process))
 
 
 def unmeasured_bytes(process: KernelProcess) -> int:
     """Those that a save may well not store, being zeros or unchanged. Only the fingerprints will tell."""
     if staged := process.staged:
         return max(0, staged.block_bytes - staged.data_bytes)
-    return block_bytes(process) if _has_plan(process) else 0
+    return block_bytes(process) if shims.has_plan(process) else 0
 
 
 def zero_caches(
@@ -52,7 +52,7 @@ def zero_caches(
     """Not under a running cell, which could run out of memory for want of a block that the agent holds."""
     idle = kernel.handover.running_cells() in ([], [operation.cell])
     # The agent that came with the first shim takes PyTorch's blocks to zero them, which shows in its statistics.
-    if idle and _has_plan(process) and block_bytes(process) and (found := kernel.handover.ask("zero_caches")):
+    if idle and shims.has_plan(process) and block_bytes(process) and (found := kernel.handover.ask("zero_caches")):
         listing = Listing(**found)
         undo.callback(lambda: listing.ask(process.host_pid()))
         return listing
@@ -61,15 +61,27 @@ def zero_caches(
 
 def prepare(kernel: Kernel, process: KernelProcess, operation: KernelOperation) -> None:
     """Before the driver's lock."""
-    if _has_plan(process) and block_bytes(process) and (pid := process.host_pid()):
+    if not shims.has_plan(process):
+        return
+    shims.start_in_children(process, operation.cuda)
+    found = [shim for shim in shims.of_all(process) if shim.report.bytes and shim.owner is not None]
+    for shim in found:
         # The driver waits for that before it loads code, and unlike the lock it would never give up.
-        operation.cuda.wait_for_work(pid, operation.gpu_timeout(kernel.settings))
-        with contextlib.closing(shim_client.Connection(_socket(process), _COMPILING_PATIENCE)) as shim:
-            try:
-                shim.prepare()
-            except GpuSnapError as error:
-                cause = f"Work on the GPU did not finish within {_COMPILING_PATIENCE} s, or the kernel has ended."
-                raise GpuSnapError("busy", cause, "Wait and try again.") from error
+        operation.cuda.wait_for_work(shim.pid, operation.gpu_timeout(kernel.settings))
+    paths = shims.sockets(process, (shim.owner for shim in found))
+    with contextlib.closing(shim_client.Connection(paths, _COMPILING_PATIENCE)) as connection:
+        try:
+            connection.prepare()
+        except GpuSnapError as error:
+            cause = f"Work on the GPU did not finish within {_COMPILING_PATIENCE} s, or a process has ended."
+            raise GpuSnapError("busy", cause, "Wait and try again.") from error
+
+
+def _has_any_to_move(process: KernelProcess, shim: Shim) -> bool:
+    report = shim.report
+    if shim.owner is None or (report.gpus > 1 and Flag.HAS_PLAN not in report.flags):
+        return False
+    return bool(report.bytes) or (shim.owner == KERNEL and any(array.gpu for array in process.arrays.arrays))
 
 
 def move_out(
@@ -81,22 +93,28 @@ def move_out(
     save: ForSave | None,
 ) -> None:
     """Between the driver's lock and its checkpoint. Where that is not safe, it leaves all to the driver."""
-    pid, report = process.host_pid(), _report(process)
-    if pid is None or pid not in locked or report is None or (report.gpus > 1 and Flag.HAS_PLAN not in report.flags):
+    found = [shim for shim in shims.of_all(process) if shim.pid in locked and _has_any_to_move(process, shim)]
+    unmeasured = unmeasured_bytes(process)
+    if not found:
+        if save and unmeasured:
+            save.require_room(unmeasured, unmeasured)
         return
-    if not report.bytes and not any(array.gpu for array in process.arrays.arrays):
-        return
-    process.slow_because, unmeasured = None, unmeasured_bytes(process)
-    free = cached.confirmed(pid) if cached else []
+    process.slow_because, has_kernel = None, found[0].owner == KERNEL
+    free = cached.confirmed(found[0].pid) if cached and has_kernel else []
+    quiet = functools.partial(operation.cuda.quiet, timeout=operation.gpu_timeout(kernel.settings))
     try:
-        with (
-            operation.cuda.quiet(pid, operation.gpu_timeout(kernel.settings)) as undisturbed,
-            _session(process) as session,
-            contextlib.ExitStack() as undo,
-        ):
-            plan = session.plan(report.flags)
-            session.zero(cached_blocks.within(free, plan.blocks) if undisturbed else [])
-            staged = _survey(kernel, process, session, plan, save is not None)
+        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as undo:
+            undisturbed, owners = cleanup.enter_context(quiet(found[0].pid)), [found[0].owner]
+            for child in found[1:]:
+                with contextlib.suppress(checkpoint.NotQuiet):
+                    cleanup.enter_context(quiet(child.pid))
+                    owners.append(child.owner)
+            session = cleanup.enter_context(_session(process, owners))
+            plan = session.plan(shims.has_plan(process))
+            own = [block for block in plan.blocks if block.owner == KERNEL]
+            session.zero(cached_blocks.within(free, own) if undisturbed else [])
+            extras = locate_arrays.extras(process, own) if has_kernel else ()
+            staged = _survey(kernel, session, plan, extras, save is not None)
             undo.callback(staged.close)
             if save and unmeasured:
                 left = max(0, unmeasured - staged.block_bytes)  # to the driver
@@ -115,10 +133,10 @@ def move_out(
 
 
 def _survey(
-    kernel: Kernel, process: KernelProcess, session: Session, plan: shim_client.Plan, for_save: bool
+    kernel: Kernel, session: Session, plan: shim_client.Plan, extras: tuple[Span, ...], for_save: bool
 ) -> staging.FromKernel:
     """Which pieces are zeros, which the kernel's last snapshot has, and which blocks stay on the GPU."""
-    extras, last = locate_arrays.extras(process, plan.blocks), kernel.history.last
+    last = kernel.history.last
     if not plan.gpus:
         return staging.FromKernel(plan.blocks, extras, None, None)
     with contextlib.ExitStack() as undo:
@@ -147,11 +165,12 @@ def _copy_out(kernel: Kernel, operation: KernelOperation, session: Session, stag
 
 def borrow(old: KernelProcess, staged: staging.Staging) -> None:
     """For a load: hold the running kernel's blocks that are where the snapshot has its own. They are only read."""
-    if old.suspension or not staged.fingerprints or not _has_plan(old):
+    if old.suspension or not staged.fingerprints or not shims.has_plan(old):
         return
+    running = shims.sockets(old, (shim.owner for shim in shims.of_all(old) if not procfs.is_stopped(shim.pid)))
     with (
         contextlib.suppress(GpuSnapError, OSError),
-        contextlib.closing(shim_client.Connection(_socket(old), _LENDING_PATIENCE)) as shim,
+        contextlib.closing(shim_client.Connection(running, _LENDING_PATIENCE)) as shim,
     ):
         for block in staged.blocks:
             staged.held.hold(shim, block)
@@ -159,17 +178,23 @@ def borrow(old: KernelProcess, staged: staging.Staging) -> None:
 
 def move_in(process: KernelProcess, operation: KernelOperation, pids: list[int]) -> None:
     """After the driver's restore of `pids`. After a failure they are off the GPU again."""
-    pid, source = process.host_pid(), process.staged
-    if pid is None or source is None or not source.blocks:
+    source = process.staged
+    if source is None or not source.blocks:
         process.drop_staged()
         return
+    owners = {block.owner for block in source.blocks}
+    living = {shim.owner: shim.pid for shim in shims.of_children(process)} | {KERNEL: process.host_pid()}
+    found = {owner: pid for owner in owners if (pid := living.get(owner))}
 
     def fill(number: int, place: memoryview) -> None:
         source.fill(number, place)
         operation.count(len(place))
 
     try:
-        with operation.cuda.shim_alone(pid), _session(process) as session, contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as undo:
+            for pid in found.values():
+                cleanup.enter_context(operation.cuda.shim_alone(pid))
+            session = cleanup.enter_context(_session(process, found))
             undo.callback(session.release)
             lacking = _put_back_on_gpu(session, source, undo)
             operation.count(source.block_bytes - sum(source.pieces[number].size for number in lacking))
@@ -190,7 +215,7 @@ def _put_back_on_gpu(session: Session, source: staging.Staging, undo: contextlib
     pieces, wanted = source.block_pieces, source.fingerprints
     taken = set(shim_client.pieces_of(tuple(sorted(source.held.give_to(session, undo, source.require_spare)))))
     session.recreate()
-    wrong = list(range(len(pieces)))
+    wrong = [number for number, piece in enumerate(pieces) if session.reaches(piece)]
     if taken:
         if wanted and (found := session.fingerprint(pieces, wanted.seed)):
             wrong = [number for number in wrong if found.values[number] != wanted.values[number]]
@@ -200,44 +225,27 @@ def _put_back_on_gpu(session: Session, source: staging.Staging, undo: contextlib
     return [number for number in wrong if not source.zero[number]]
 
 
-def _socket(process: KernelProcess) -> str:
-    return os.path.join(process.folder, wire.SHIM)
-
-
-def _session(process: KernelProcess) -> contextlib.closing[Session]:
-    return contextlib.closing(Session(_socket(process)))
-
-
-def _report(process: KernelProcess) -> shim_client.Report | None:
-    pid = process.host_pid()
-    with contextlib.suppress(OSError):
-        return shim_client.report(pid, process.shim_report) if pid and process.shim_report else None
-    return None
-
-
-def _has_plan(process: KernelProcess) -> bool:
-    report = _report(process)
-    return report is not None and Flag.HAS_PLAN in report.flags
+def _session(process: KernelProcess, owners: Iterable[int | None]) -> contextlib.closing[Session]:
+    return contextlib.closing(Session(shims.sockets(process, owners)))
 
 
 def describe(process: KernelProcess) -> dict[str, object]:
     """Which path the kernel's GPU memory takes, and why."""
-    report = _report(process)
+    found = shims.of_all(process)
+    report, size = found[0].report if found else None, sum(shim.report.bytes for shim in found)
     if report is None:
         reason = process.slow_because or "the kernel was started without the fast_memory library"
     elif Flag.MULTICAST in report.flags:
         reason = "the kernel has made a multicast object, as NCCL does on NVSwitch"
-    elif report.gpus > 1 and (
-        Flag.HAS_PLAN not in report.flags or (Flag.SEVERAL_GPUS in report.flags and not report.bytes)
-    ):
+    elif report.gpus > 1 and (Flag.HAS_PLAN not in report.flags or (Flag.SEVERAL_GPUS in report.flags and not size)):
         reason = f"the kernel sees {report.gpus} GPUs, and here fast_memory needs CUDA_VISIBLE_DEVICES to name one"
-    elif Flag.UNSUITABLE in report.flags and not report.bytes:
+    elif Flag.UNSUITABLE in report.flags and not size:
         reason = "this GPU cannot remap its memory"
-    elif not report.bytes:
+    elif not size:
         reason = "no large allocation comes from an allocator that fast_memory knows"
     elif process.slow_because:
         reason = f"the last time, {process.slow_because}"
     else:
-        reason = f"{format_size(report.bytes)} are in large allocations; the driver moves the rest"
-        return {"path": "fast", "bytes": report.bytes, "reason": reason}
+        reason = f"{format_size(size)} are in large allocations; the driver moves the rest"
+        return {"path": "fast", "bytes": size, "reason": reason}
     return {"path": "driver", "bytes": 0, "reason": reason}

@@ -91,7 +91,8 @@ def extras(process: KernelProcess, blocks: Sequence[Span]) -> tuple[Span, ...]:
 
 
 def _gpu_places(spans: Sequence[Span]) -> _Places:
-    return _Places(stored_gpu.FILE, ((span.address, span.size) for span in spans))
+    """A child's take their room in the file, but lie beyond all of the kernel's addresses."""
+    return _Places(stored_gpu.FILE, ((span.address + (span.owner << 64), span.size) for span in spans))
 
 
 class Locator:
