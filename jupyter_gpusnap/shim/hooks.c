@@ -26,13 +26,17 @@ static int is_known_allocator(void *code) {
 #define FROM_KNOWN_ALLOCATOR is_known_allocator(__builtin_return_address(0))
 
 /* A plain copy between GPUs waits for the work of both contexts, but a block belongs to none. PyTorch orders such
-   copies by events of its own, as its expandable segments need. Nothing is known of others. */
+   copies by events of its own, as its expandable segments need. Nothing is known of others.
+   Nor can a program without the shim open a block by IPC, so a child has them only for a framework's pool. */
 static int may_have_block(void) {
     void *frames[16];
-    if (gpus_count() <= 1) return 1;
-    for (int at = 0, count = backtrace(frames, sizeof frames / sizeof *frames); at < count; at++)
-        if (strstr(library_of(frames[at]), "/libc10_cuda")) return 1;
-    gpusnap_report.flags |= SEVERAL_GPUS;
+    int has_one = gpus_count() <= 1;
+    if (has_one && table.role == KERNEL) return 1;
+    for (int at = 0, count = backtrace(frames, sizeof frames / sizeof *frames); at < count; at++) {
+        const char *library = library_of(frames[at]);
+        if (strstr(library, "/libc10_cuda") || (has_one && strstr(library, "/xla_cuda_plugin"))) return 1;
+    }
+    if (!has_one) gpusnap_report.flags |= SEVERAL_GPUS;
     return 0;
 }
 

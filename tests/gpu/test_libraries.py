@@ -163,7 +163,7 @@ CASES = {
     "cuda-in-a-child": Case(
         """
         import subprocess, sys
-        code = "import cupy; x = cupy.random.rand(2**22)\\nwhile input(): x *= 2; print(float(x.sum()), flush=True)"
+        code = "import cupy; x = cupy.random.rand(9)\\nwhile input(): x *= 2; print(float(x.sum()), flush=True)"
         child = subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, text=True)
         def ask():
             print("more", file=child.stdin, flush=True)

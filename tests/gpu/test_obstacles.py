@@ -1,11 +1,13 @@
 """What the real driver cannot save: `check` and `save` name it alike, and the kernel is unharmed."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
 from jupyter_gpusnap.engine.cuda import cuda_state
+from jupyter_gpusnap.engine.linux import procfs
 
 from support.api import failure
 from support.host import kernel_of
@@ -92,7 +94,9 @@ def test_a_tensor_that_pytorch_shares_is_refused(site):
 def test_a_shareable_handle_is_refused_until_it_is_released(site):
     notebook, unharmed = warm(site)
     notebook.run(SHAREABLE)
-    assert "which is GPU memory from cuMemExportToShareableHandle" in refusal(notebook)
+    assert "has exported GPU memory" in (error := refusal(notebook))
+    if procfs.status(os.getpid())["Seccomp"] == "0":  # a container does not let us look at the descriptor
+        assert "which is GPU memory from cuMemExportToShareableHandle" in error
     notebook.run(
         "imported = ctypes.c_uint64(); cuda.cuMemImportFromShareableHandle(ctypes.byref(imported), fd, 1)\n"
         "os.close(fd.value); cuda.cuMemRelease(handle)"
