@@ -24,6 +24,7 @@ from .held_files import HeldFile, Kept
 _LISTED = 3
 _EVENTS = "tfevents"  # TensorBoard reads every file that has this in its name
 _CLOSED = os.O_PATH  # reads and writes fail as on a closed descriptor, and its number stays taken
+_GHOST = "gpusnap-deleted-"
 
 
 class FileRestorer:
@@ -241,7 +242,9 @@ class FileRestorer:
             if entry.deleted is not None:
                 # CRIU recreates a deleted file for a moment, and would do so in the user's folder.
                 folder = shared_memory.FOLDER if path.startswith(shared_memory.FOLDER + "/") else self._private
-                self._edit([number], path=f"{folder}/gpusnap-deleted-{salt}-{entry.deleted}")
+                # The driver, the C library and the shim are recognised by their names.
+                name = os.path.basename(path).partition(_GHOST)[0][:50] if ".so" in os.path.basename(path) else ""
+                self._edit([number], path=f"{folder}/{name}{_GHOST}{salt}-{entry.deleted}")
             elif path == self._aliases.table:
                 self._edit([number], path=table.path, size=None)
             elif path.startswith(proc_files.FOLDERS):

@@ -1,12 +1,14 @@
 """The GPU memory of a kernel's children takes the fast path too. On the stand-in for the driver."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
 from jupyter_gpusnap.engine import preload
 from jupyter_gpusnap.units import MIB
 
+from support import users
 from support.api import state
 from support.faults import FakeGpu
 from support.host import alive, supervisor_of, wait_for
@@ -91,3 +93,22 @@ def test_what_a_child_allocates_by_itself_can_be_shared_with_a_program_that_lack
     notebook.run(f"{FakeGpu.CHILD}in_child({FakeGpu.USE + FakeGpu.ALLOCATE!r})")
     export = "cuIpcGetMemHandle(handle := ctypes.create_string_buffer(b'?', 64), on_gpu(2**22).ctypes)"
     notebook.run(f"""assert in_child("ctypes.CDLL('libcuda.so.1').{export}; result = handle.raw") == bytes(64)""")
+
+
+@pytest.mark.parametrize("any_site", users.KINDS[:1], indirect=True)  # as root, CRIU itself keeps a deleted library
+def test_a_childs_memory_comes_back_after_the_shim_has_been_upgraded(any_site):
+    with_pytorch(any_site)
+    shim = Path(shutil.copy(preload.LIBRARY, any_site.home))
+
+    def upgrade():
+        data = shim.read_bytes()
+        shim.unlink()
+        shim.write_bytes(data + b"new")
+
+    notebook = any_site.start(env={"SHIM": str(shim)}).open("a.ipynb")
+    expected = notebook.run(CHILD + READ)
+    for line in ("save one", "save two", "load one", "load two", "hibernate"):
+        notebook.run(f"%gpusnap {line}")
+        upgrade()
+        assert notebook.run(READ, timeout=60).endswith(expected)
+        assert state(notebook)["fast_memory"]["bytes"] == 8 * MIB
