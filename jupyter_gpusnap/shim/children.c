@@ -1,4 +1,4 @@
-/* The shim in the kernel's children. It takes their memory in hand too, but has no thread there until a save needs it. */
+/* The shim in the kernel's children. It takes their memory in hand too, but has no thread there until a save. */
 #include "shim.h"
 
 #include <dlfcn.h>
@@ -10,8 +10,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-/* aliases/children.c preloads this in the Python programs that a notebook starts. Nothing may show in their environment,
-   so it is a last folder named "." that tells them that fast_memory is on. */
+/* aliases/children.c preloads this in the Python programs that a notebook starts. Nothing may show in their
+   environment, so it is a last folder named "." that tells them that fast_memory is on. */
 EXPORT char gpusnap_shim_path[PATH_MAX];
 
 void children_enable(void) {

@@ -16,7 +16,7 @@ static const char *library_of(void *code) {
     return dladdr(code, &library) && library.dli_fname ? library.dli_fname : "";
 }
 
-/* Children that see several GPUs are mostly the ranks of a distributed job, whose libraries share memory in many ways. */
+/* Children that see several GPUs are mostly ranks of a distributed job, whose libraries share memory in many ways. */
 static int is_known_allocator(void *code) {
     const char *library = table.role == KERNEL || (table.role == CHILD && gpus_count() == 1) ? library_of(code) : "";
     for (size_t at = 0; at < sizeof KNOWN_ALLOCATORS / sizeof *KNOWN_ALLOCATORS; at++)

@@ -63,7 +63,8 @@ static int answer(int connection) {
     int received, to_send = -1, is_open = receive_message(connection, &request, sizeof request, &received);
     int is_copy = is_open && session.buffer && (request.verb == COPY_OUT || request.verb == COPY_IN);
     if (!is_copy) finish_copy();
-    if (is_open) reply.result = is_copy ? start_copy(&request, connection) : carry_out(&request, received, &reply, &to_send);
+    if (is_open)
+        reply.result = is_copy ? start_copy(&request, connection) : carry_out(&request, received, &reply, &to_send);
     if (received >= 0) close(received);
     if (is_copy && !reply.result) return 1;
     is_open = is_open && send_message(connection, &reply, sizeof reply, to_send);
