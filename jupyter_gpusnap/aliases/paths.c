@@ -126,8 +126,9 @@ static socklen_t move_address(const struct sockaddr_un *given, socklen_t size, s
     /* The CUDA driver listens on a name that ends in its process id, and does not start if another has that name. */
     if (!*path && !strncmp(path + 1, DRIVER_SOCKET, strlen(DRIVER_SOCKET)) && strlen(path + 1) < 64) {
         char *id = strrchr(path + 1, '-') + 1;
-        int length = sprintf(real->sun_path + 1, "%.*s%d", (int)(id - path - 1), path + 1, real_id(NOW, atoi(id)));
-        return real_id(NOW, atoi(id)) == atoi(id) ? 0 : start + length + 2;
+        pid_t shown = atoi(id), own = real_id(NOW, shown);
+        if (own == shown) return 0;
+        return start + sprintf(real->sun_path + 1, "%.*s%d", (int)(id - path - 1), path + 1, own) + 2;
     }
     const char *to = moved_folder(path) ? MEANT(AT_FDCWD, path) : NULL;
     if (!to || strlen(to) >= sizeof real->sun_path) return 0;

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ...agent import gpu_memory
 from ..linux import borrowed_thread, loaded_code, procfs
-from . import checkpoint
+from . import checkpoint, shim_client
 
 _SHARING = struct.Struct("<2Q")
 
@@ -25,8 +25,7 @@ class Sharing:
 def sharing(pid: int) -> Sharing:
     """As the shim has seen it. The driver shows no sign of an export, nor of some imports."""
     with contextlib.suppress(OSError):
-        shim = loaded_code.find(pid, "/libgpusnap.so")
-        if address := shim and shim.symbol("gpusnap_sharing"):
+        if address := shim_client.symbol(pid, "gpusnap_sharing"):
             return Sharing(*_SHARING.unpack(procfs.read_memory(pid, address, _SHARING.size)))
     return Sharing()
 

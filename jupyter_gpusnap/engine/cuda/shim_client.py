@@ -23,7 +23,6 @@ from .fingerprints import PIECE_BYTES, Fingerprints
 from .libcuda import DriverError
 
 KERNEL = 0  # as an owner; its children count from 1
-_LIBRARY = "/libgpusnap.so"
 _LANES = 16  # each has a connection, a thread, and its own piece of the buffer
 _PATIENCE = 120
 _MAX_GPUS = 16
@@ -92,17 +91,22 @@ def report(pid: int, address: int) -> Report:
     return Report(size, gpus, Flag(flags), owner)
 
 
+def symbol(pid: int, name: str) -> int | None:
+    """Its address in that process's shim, if it has one."""
+    shim = loaded_code.find(pid, "/libgpusnap.so")
+    return shim.symbol(name) if shim else None
+
+
 def report_of_child(pid: int) -> Report | None:
     with contextlib.suppress(OSError, struct.error):  # it has ended
-        if (shim := loaded_code.find(pid, _LIBRARY)) and (address := shim.symbol("gpusnap_report")):
+        if address := symbol(pid, "gpusnap_report"):
             return report(pid, address)
     return None
 
 
 def make_listen(pid: int, restore_thread: int, path: str, owner: int) -> None:
     """Start the shim's service in a child. The driver's own thread does it: that is idle, and not the program's."""
-    shim = loaded_code.find(pid, _LIBRARY)
-    if shim and (place := shim.symbol("gpusnap_socket")) and (function := shim.symbol("gpusnap_listen")):
+    if (place := symbol(pid, "gpusnap_socket")) and (function := symbol(pid, "gpusnap_listen")):
         procfs.write_memory(pid, place, struct.pack("107sx", os.fsencode(path)))
         with borrowed_thread.borrow(restore_thread) as thread:
             thread.call(function, owner)

@@ -29,8 +29,8 @@ class Manner:
         status = procfs.status(pid)
         with contextlib.suppress(OSError, KeyError, ValueError):
             state, _, _, _, terminal, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            group, ignored = int(status["NSpgid"].split()[-1]), int(status["SigIgn"], 16)
-            return None if state == b"Z" else cls(group, bool(ignored >> signal.SIGHUP - 1 & 1), terminal != b"0")
+            group, ignores = int(status["NSpgid"].split()[-1]), procfs.has_signal(status, "SigIgn", signal.SIGHUP)
+            return None if state == b"Z" else cls(group, ignores, terminal != b"0")
         return None
 
     def is_apart_from(self, kernel: Manner) -> bool:

@@ -43,7 +43,11 @@ def unmeasured_bytes(process: KernelProcess) -> int:
     """Those that a save may well not store, being zeros or unchanged. Only the fingerprints will tell."""
     if staged := process.staged:
         return max(0, staged.block_bytes - staged.data_bytes)
-    return block_bytes(process) if shims.has_plan(process) else 0
+    return _unmeasured_in(shims.of_all(process))
+
+
+def _unmeasured_in(found: Iterable[Shim]) -> int:
+    return sum(shim.report.bytes for shim in found if shim.has_plan)
 
 
 def zero_caches(
@@ -79,7 +83,7 @@ def prepare(kernel: Kernel, process: KernelProcess, operation: KernelOperation) 
 
 def _has_any_to_move(process: KernelProcess, shim: Shim) -> bool:
     report = shim.report
-    if shim.owner is None or (report.gpus > 1 and Flag.HAS_PLAN not in report.flags):
+    if shim.owner is None or (report.gpus > 1 and not shim.has_plan):
         return False
     return bool(report.bytes) or (shim.owner == KERNEL and any(array.gpu for array in process.arrays.arrays))
 
@@ -93,8 +97,9 @@ def move_out(
     save: ForSave | None,
 ) -> None:
     """Between the driver's lock and its checkpoint. Where that is not safe, it leaves all to the driver."""
-    found = [shim for shim in shims.of_all(process) if shim.pid in locked and _has_any_to_move(process, shim)]
-    unmeasured = unmeasured_bytes(process)
+    present = shims.of_all(process)
+    found = [shim for shim in present if shim.pid in locked and _has_any_to_move(process, shim)]
+    unmeasured = _unmeasured_in(present)
     if not found:
         if save and unmeasured:
             save.require_room(unmeasured, unmeasured)
@@ -110,7 +115,7 @@ def move_out(
                     cleanup.enter_context(quiet(child.pid))
                     owners.append(child.owner)
             session = cleanup.enter_context(_session(process, owners))
-            plan = session.plan(shims.has_plan(process))
+            plan = session.plan(found[0].has_plan)
             own = [block for block in plan.blocks if block.owner == KERNEL]
             session.zero(cached_blocks.within(free, own) if undisturbed else [])
             extras = locate_arrays.extras(process, own) if has_kernel else ()
@@ -183,7 +188,8 @@ def move_in(process: KernelProcess, operation: KernelOperation, pids: list[int])
         process.drop_staged()
         return
     owners = {block.owner for block in source.blocks}
-    living = {shim.owner: shim.pid for shim in shims.of_children(process)} | {KERNEL: process.host_pid()}
+    children = shims.of_children(process) if owners != {KERNEL} else []
+    living = {shim.owner: shim.pid for shim in children} | {KERNEL: process.host_pid()}
     found = {owner: pid for owner in owners if (pid := living.get(owner))}
 
     def fill(number: int, place: memoryview) -> None:

@@ -23,6 +23,10 @@ class Shim:
     owner: int | None  # as in its blocks. A child has none until it has been made to listen
     report: Report
 
+    @property
+    def has_plan(self) -> bool:
+        return Flag.HAS_PLAN in self.report.flags
+
 
 def of_kernel(process: KernelProcess) -> Shim | None:
     pid = process.host_pid()
@@ -44,7 +48,7 @@ def of_all(process: KernelProcess) -> list[Shim]:
 
 def has_plan(process: KernelProcess) -> bool:
     shim = of_kernel(process)
-    return shim is not None and Flag.HAS_PLAN in shim.report.flags
+    return shim is not None and shim.has_plan
 
 
 def start_in_children(process: KernelProcess, cuda: Cuda) -> None:
