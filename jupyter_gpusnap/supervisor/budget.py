@@ -28,8 +28,8 @@ class Size:
 
     @property
     def typical_pause(self) -> float:
-        on_gpu = bool(self.fast_gpu_bytes + self.slow_gpu_bytes)
-        return 0.3 + on_gpu + (self.host_bytes + self.fast_gpu_bytes / 5 + 2 * self.slow_gpu_bytes) / GIB
+        """Of a first capture. A CUDA context alone is about half a GiB of the slow bytes."""
+        return 0.3 + (self.host_bytes + self.fast_gpu_bytes / 12 + 2 * self.slow_gpu_bytes) / GIB
 
 
 class Budget:
@@ -61,7 +61,7 @@ class Budget:
     @property
     def idle_wait(self) -> float:
         """The longer a user has been away, the less likely a cell is to come during the pause."""
-        return IDLE_SECONDS if self.pause <= _UNNOTICED_SECONDS else _IDLE_PER_PAUSE * self.pause
+        return IDLE_SECONDS + _IDLE_PER_PAUSE * max(0.0, self.pause - _UNNOTICED_SECONDS)
 
     def interval(self, cell_seconds: float = 0) -> float:
         """The work between two checkpoints of a kernel that never rests."""

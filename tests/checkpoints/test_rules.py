@@ -32,6 +32,14 @@ def test_a_running_cell_loses_under_two_percent_and_a_costly_kernel_gets_fewer(p
     assert budget.pause > pause + 2.5
 
 
+def test_a_model_on_a_gpu_gets_its_first_checkpoint_after_a_short_rest():
+    budget = Budget(0)
+    budget.size = Size(host_bytes=GIB * 3 // 4, fast_gpu_bytes=4 * GIB, slow_gpu_bytes=GIB * 3 // 5)
+    assert budget.idle_wait < 2
+    budget.size = Size(host_bytes=GIB * 3 // 4, fast_gpu_bytes=32 * GIB, slow_gpu_bytes=GIB * 3 // 5)
+    assert 4.5 < budget.pause < 5.5 and 10 < budget.idle_wait < 15
+
+
 def test_a_cell_that_keeps_every_core_busy_also_loses_the_time_that_storing_takes():
     budget = Budget(0)
     budget.captured(1)
