@@ -12,6 +12,7 @@ import signal
 import statistics
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,16 +45,17 @@ def main() -> None:
     gpus, settings = nvml.gpus(), settings_from(configuration())
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", metavar="WORKLOAD[:SIZE]", help=f"of {', '.join(WORKLOADS)}; by default all")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the times, as .svg or .png")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw those with saves, as .svg or .png")
     parser.add_argument("--rounds", type=int, default=1, help="give the medians of this many")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="add the figures to this JSON file, and chart it all")
+    parser.add_argument("--no-saves", action="store_true", help="only suspend and resume")
     options = parser.parse_args()
     runs = {}
     for run in options.runs or [*ON_A_GPU * bool(gpus), "numpy:1GiB"]:
         name, _, size = run.partition(":")
         if name not in WORKLOADS or (WORKLOADS[name].gpu and not gpus):
             parser.error(f"{name} is no workload, or needs a GPU")
-        runs[run] = WORKLOADS[name], parse_size(size or "1GiB")
+        runs[run] = replace(WORKLOADS[name], saves=not options.no_saves), parse_size(size or "1GiB")
     if os.geteuid():
         parser.error("the stock path needs root")
     # Unwind as for Ctrl-C: the stock kernel has a session of its own, and would stay on the GPU.
@@ -69,7 +71,7 @@ def main() -> None:
         *(f"{gpu.model}, driver {gpu.driver}," for gpu in gpus), f"{os.cpu_count()} cores, Linux {platform.release()}"
     )
     with folder() as path:
-        largest = max(size for _, size in runs.values())
+        largest = max(size * workload.saves for workload, size in runs.values())
         rates = limits.measure(path, min(largest, 8 * GIB), any(workload.gpu for workload, _ in runs.values()))
     print("Limits:", ", ".join(f"{name} {rate / 1e9:.2f} GB/s" for name, rate in rates.items()), flush=True)
     results: report.Results = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
@@ -89,8 +91,8 @@ def main() -> None:
         print("\n" + report.table(run, *results[run]), flush=True)
         if options.keep:
             options.keep.write_text(json.dumps(results, indent=1))
-    if options.chart and results:
-        report.chart(results, options.chart)
+    if options.chart and (saved := {run: each for run, each in results.items() if "save" in each[1]}):
+        report.chart(saved, options.chart)
 
 
 if __name__ == "__main__":

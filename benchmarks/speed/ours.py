@@ -13,6 +13,9 @@ from common import Figures, evict, require_same, timing
 from workloads import Workload
 
 from jupyter_gpusnap.cli.scratch_server import Notebook, Server
+from jupyter_gpusnap.store import chunks
+from jupyter_gpusnap.store.store import Store
+from jupyter_gpusnap.supervisor import stored_gpu
 from jupyter_gpusnap.units import GIB
 
 ALLOWANCE = 8 * GIB
@@ -53,6 +56,12 @@ def _load(server: Server, figures: Figures, name: str) -> Notebook:
     return notebook
 
 
+def _block_bytes(store: Path, name: str) -> int:
+    """What the snapshot stores of the GPU memory that took the fast path."""
+    with contextlib.closing(Store(store).open(name)) as reader:
+        return sum(length for chunk, length in reader.files.get(stored_gpu.FILE, ()) if chunk != chunks.ZERO)
+
+
 def measure(workload: Workload, size: int, folder: Path) -> Figures:
     figures: Figures = {}
     with running_server(folder) as server:
@@ -67,10 +76,12 @@ def measure(workload: Workload, size: int, folder: Path) -> Figures:
             with timing(figures, "resume"):
                 notebook.run("pass")
             require_same(notebook.run, workload, expected)
+        if not workload.saves:
+            return figures
 
         with _standstill(notebook, figures, "standstill"), timing(figures, "save"):
             first = notebook.ask("snapshot", name="first")
-        figures["bytes"] = first["size_bytes"]
+        figures["bytes"], figures["block bytes"] = first["size_bytes"], _block_bytes(folder / "store", "first")
         if workload.change:
             notebook.run(workload.change)
             with _standstill(notebook, figures, "second standstill"), timing(figures, "second save"):

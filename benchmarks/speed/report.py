@@ -30,7 +30,11 @@ def _rows(ours: Figures, stock: Figures, limits: Figures) -> Iterator[tuple[str,
                 else ("failed" * bool(stock), "")
             )
             yield label, f"{ours[key]:.3g} s", *versus
+    if "bytes" not in ours:
+        return
     yield "Size", format_size(ours["bytes"]), format_size(stock["bytes"]) if "bytes" in stock else "", ""
+    if ours["block bytes"]:
+        yield "Of that, GPU memory by the fast path", format_size(ours["block bytes"]), "", ""
     for key in ("write", "read"):
         yield f"The disk's own {key} of that size", f"{ours['bytes'] / limits[f'disk {key}']:.3g} s", "", ""
     if "second bytes" in ours:

@@ -89,6 +89,12 @@ def measure(workload: Workload, size: int, folder: Path, criu: str) -> Figures:
         with kernel.connected() as run:
             run(f"size = {size}\n{workload.warm}")
             expected = run(workload.digest)
+            if not workload.saves:
+                for name, step in (("suspend", kernel.suspend), ("resume", kernel.resume)):
+                    with timing(figures, name):
+                        step()
+                require_same(run, workload, expected)
+                return figures
             if size <= _LARGEST_FOR_OTHER_TOOLS:
                 _other_tools(run, workload, folder, figures)
             # A plain dump fails on these.

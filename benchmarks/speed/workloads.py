@@ -14,6 +14,7 @@ class Workload:
     step: str = ""  # one step of training; with it, nothing else is timed
     gpu: bool = True
     by_hand: bool = True  # not where that would write most of an empty GPU to the disk
+    saves: bool = True  # or it is only suspended and resumed
 
 
 # Sums of the bits as integers, by rows: they are exact, quick, and notice a row in the wrong place.
