@@ -7,6 +7,7 @@ import logging
 import os
 import select
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import Future, wait
@@ -72,6 +73,8 @@ class Supervisor:
 
     def run(self) -> int | None:
         """Returns the kernel's exit status, or None if it should be started again without a supervisor."""
+        # A capture makes thousands of system calls. Beside a thread that computes, each would wait 5 ms for its turn.
+        sys.setswitchinterval(0.0005)
         signal.set_wakeup_fd(self._loop.wake_fd, warn_on_full_buffer=False)
         signal.signal(signal.SIGINT, lambda *_: self._loop.post(self._interrupt))
         signal.signal(signal.SIGTERM, lambda *_: self._loop.post(self._terminate))

@@ -262,7 +262,7 @@ class Lifecycle:
             afterwards.callback(operation.cuda.close)
             afterwards.callback(self._tell_of_a_stall, operation)
             try:
-                checkpoint.require_no_risk(kernel.awake_process())
+                checkpoint.require_no_risk(kernel.awake_process(), operation)
                 if not checkpoint.pause(kernel, inside_cell):
                     return False
                 self._reporter.mention(operation, "started")

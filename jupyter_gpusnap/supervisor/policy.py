@@ -143,4 +143,4 @@ class Policy:
         (_, cpu_then, _), (_, cpu_now, io_now) = self._samples[0], self._samples[-1]
         if abs(cpu_now - cpu_then) > _WORKING_SHARE * _CPU_WINDOW_SECONDS or io_now != self._samples[-2:][0][2]:
             return True
-        return on_gpu and any(set(pids) & set(device.busy_pids) for device in nvml.from_nvml())
+        return on_gpu and not nvml.busy_pids().isdisjoint(pids)

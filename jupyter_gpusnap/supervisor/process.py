@@ -99,7 +99,8 @@ class KernelProcess:
         return [] if self.ended else procfs.descendants(self.sandbox.pid)
 
     def host_pid(self) -> int | None:
-        return next((pid for pid in self.pids() if procfs.inner_pid(pid) == self.pid), None)
+        pids = () if self.ended else procfs.walk(self.sandbox.pid)
+        return next((pid for pid in pids if procfs.inner_pid(pid) == self.pid), None)
 
     def note_manner(self) -> None:
         """Once it is up. After a crash, only this tells its jobs from the rest."""

@@ -20,7 +20,7 @@ from typing import Any
 from ... import own_code, protocol
 from ...errors import GpuSnapError
 from ..linux import procfs, ptrace, stopping
-from . import safe_points
+from . import nvml, safe_points
 from .libcuda import DriverError, State
 
 DEVICES = "/dev/nvidia"
@@ -46,10 +46,11 @@ class LockRefused(GpuSnapError):
 
 
 class Cuda:
-    """Has one worker process, started at the first need and ended by `close`."""
+    """Has one worker process, started at the first need and ended by `close`. For as long, it keeps NVML started."""
 
     def __init__(self) -> None:
         self._worker: subprocess.Popen[bytes] | None = None
+        self._nvml = contextlib.ExitStack()
 
     def lock(self, keeper: int, timeout: float, locked: list[int]) -> None:
         """Pause every CUDA process under `keeper`, adding each to `locked`. The undo is `resume(locked)`."""
@@ -194,6 +195,7 @@ class Cuda:
             # The kernel may have chosen its devices after it started.
             env = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
             self._worker = own_code.start_helper("cuda", env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._nvml.enter_context(nvml.library())
         return self._worker
 
     def close(self) -> None:
@@ -201,6 +203,7 @@ class Cuda:
         if worker is not None:
             worker.kill()  # it is idle, or it hangs
             threading.Thread(target=worker.communicate, daemon=True).start()
+        self._nvml.close()
 
     def _call(self, *call: Any) -> Any:
         """A method of libcuda's `Api` or `Utility`, with its arguments."""

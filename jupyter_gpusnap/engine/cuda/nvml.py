@@ -6,19 +6,18 @@ import contextlib
 import dataclasses
 import os
 import subprocess
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from ... import own_code, protocol
 from ...errors import GpuSnapError
 from .. import preload
 
 _PATIENCE = 60
-_lock = threading.Lock()
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,6 @@ class Gpu:
     mig: bool = False
     process_bytes: dict[int, int] = field(default_factory=dict)
     mps_clients: tuple[int, ...] = ()
-    busy_pids: tuple[int, ...] = ()
     minor: int | None = None  # of its device file
     reserved_bytes: int = 0  # by the driver itself
 
@@ -55,19 +53,19 @@ class GpuUse:
 
 
 @contextlib.contextmanager
-def _library() -> Iterator[Any]:
+def library() -> Iterator[Any]:
+    """NVML counts its users, and only the first pays for its start. Until the last has left, it holds the GPUs open."""
     import pynvml
 
-    with _lock:
-        try:
-            pynvml.nvmlInit()
-        except pynvml.NVMLError:
-            yield None
-            return
-        try:
-            yield pynvml
-        finally:
-            pynvml.nvmlShutdown()
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield None
+        return
+    try:
+        yield pynvml
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def gpus() -> list[Gpu]:
@@ -97,17 +95,26 @@ def _from_driver() -> list[Gpu]:
 
 def from_nvml() -> list[Gpu]:
     """Quick enough to poll."""
+    return _of_each(_describe)
+
+
+def busy_pids() -> set[int]:
+    """Those that have run work on a GPU in the last two seconds."""
+    since = int((time.time() - 2) * 1e6)
+    samples = _of_each(lambda nvml, device: nvml.nvmlDeviceGetProcessUtilization(device, since))
+    return {sample.pid for each in samples for sample in each if sample.smUtil}
+
+
+def _of_each(ask: Callable[[Any, Any], _T]) -> list[_T]:
     found = []
-    with _library() as nvml:
+    with library() as nvml:
         for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
             with contextlib.suppress(nvml.NVMLError):  # the count includes those that are lost, or not ours to open
-                found.append(_describe(nvml, index))
+                found.append(ask(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
     return found
 
 
-def _describe(nvml: Any, index: int) -> Gpu:
-    device = nvml.nvmlDeviceGetHandleByIndex(index)
-
+def _describe(nvml: Any, device: Any) -> Gpu:
     def optional(function: Callable[..., Any], *args: Any) -> Any:
         try:
             return function(device, *args)
@@ -119,7 +126,6 @@ def _describe(nvml: Any, index: int) -> Gpu:
     for process in optional(nvml.nvmlDeviceGetComputeRunningProcesses):
         process_bytes[process.pid] += process.usedGpuMemory or 0
     minor = optional(nvml.nvmlDeviceGetMinorNumber)
-    samples = optional(nvml.nvmlDeviceGetProcessUtilization, int((time.time() - 2) * 1e6))
     return Gpu(
         uuid=nvml.nvmlDeviceGetUUID(device),
         model=nvml.nvmlDeviceGetName(device),
@@ -129,7 +135,6 @@ def _describe(nvml: Any, index: int) -> Gpu:
         mig=any(optional(nvml.nvmlDeviceGetMigMode)[:1]),
         process_bytes=dict(process_bytes),
         mps_clients=tuple(p.pid for p in optional(nvml.nvmlDeviceGetMPSComputeRunningProcesses)),
-        busy_pids=tuple(sample.pid for sample in samples if sample.smUtil),
         minor=None if minor == () else minor,
         reserved_bytes=getattr(optional(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2), "reserved", 0),
     )

@@ -86,7 +86,7 @@ class Mapping:
 def _read(path: str) -> str:
     """Empty if the process has just ended."""
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.read())
     except OSError:
         return ""
@@ -109,15 +109,21 @@ def all_but(pids: Container[int]) -> list[int]:
 
 
 def descendants(pid: int) -> list[int]:
-    """Parents before children."""
+    return list(walk(pid))
+
+
+def walk(pid: int) -> Iterator[int]:
+    """Its descendants, parents before children. Each thread is asked for its own, so it pays to stop early."""
     if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
         with contextlib.suppress(psutil.Error):
-            return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+            yield from (child.pid for child in psutil.Process(pid).children(recursive=True))
+        return
     found = [pid]
     for parent in found:
         for thread in threads(parent):
-            found += map(int, _read(f"/proc/{parent}/task/{thread}/children").split())
-    return found[1:]
+            children = list(map(int, _read(f"/proc/{parent}/task/{thread}/children").split()))
+            found += children
+            yield from children
 
 
 def threads(pid: int) -> list[int]:

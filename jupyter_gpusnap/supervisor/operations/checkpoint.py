@@ -69,11 +69,12 @@ def capture(kernel: Kernel, operation: KernelOperation) -> str:
     return taken.captured.description.id
 
 
-def require_no_risk(process: KernelProcess) -> None:
+def require_no_risk(process: KernelProcess, operation: KernelOperation) -> None:
     """Beyond the obstacles to any save: what a user may risk by asking for one, we do not risk unasked."""
     host.require_memory(_SPARE_MEMORY, "A checkpoint")
     if not suspend.touches_gpu(process):
         return
+    operation.cuda.warm_up()
     if job := jobs.on_gpu(process):
         raise GpuSnapError("busy", f"The job `{job.command}` uses the GPU.", "Checkpoints go on once it has ended.")
     for gpu in usage.opened(process.pids(), nvml.gpus()):
