@@ -96,7 +96,10 @@ class Site:
         server.stop()
         for folder in (self.temp, self.home / "shm"):
             for path in folder.glob("*"):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                # A supervisor that has stayed for a job may be removing its own.
+                while os.path.lexists(path):
+                    with contextlib.suppress(FileNotFoundError):
+                        shutil.rmtree(path) if path.is_dir() else path.unlink()
         return self.start(**options)
 
     def add_kernel(self, name, argv, **spec):
