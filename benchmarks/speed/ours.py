@@ -127,6 +127,7 @@ def _with_checkpoints(notebook: Notebook, workload: Workload, expected: str, fig
             notebook.ask("undo")
             notebook.run("# nothing")
         require_same(notebook.run, workload, expected)
+        notebook.wait_for_checkpoint()
     notebook.ask("checkpoints", mode="off")
 
 
