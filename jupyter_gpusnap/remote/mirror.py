@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import GpuSnapError, explain
 from ..operation import Operation
 from ..store import chunks, layout, manifest
-from ..store.entries import Entry, current, linked, newest_first, require_unused
+from ..store.entries import Entry, current, in_use, is_in_use, linked, newest_first
 from ..store.manifest import Snapshot
 from ..store.store import Store
 from . import address, catalog, spawn, sync_state
@@ -83,7 +83,8 @@ class MirroredStore(Store):
     def free(self, entry: Entry) -> None:
         """Remove it from this disk only."""
         with self.locked():
-            require_unused(entry)
+            if is_in_use(entry):
+                raise in_use(entry)
             super()._retire([entry] if entry.folder.exists() else [])
         self._empty_work()
 

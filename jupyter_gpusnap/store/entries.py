@@ -195,12 +195,15 @@ def is_held(folder: Path) -> bool:
     return _is_locked(folder, locks.FOR_DELETING) or (folder / layout.ASLEEP).exists()
 
 
-def require_unused(entry: Entry) -> None:
-    if _is_locked(entry.folder, locks.FOR_WAITING):
-        notebook = getattr(entry.content, "notebook", None)
-        kernel = f"the hibernated kernel of {notebook}" if notebook else "a hibernated kernel"
-        cause = f"Snapshot {entry.name!r} is in use: it is being read, or it holds {kernel}."
-        raise GpuSnapError("busy", cause, "Wait for the load to end, or wake or shut down that kernel, then remove it.")
+def is_in_use(entry: Entry) -> bool:
+    return _is_locked(entry.folder, locks.FOR_WAITING)
+
+
+def in_use(entry: Entry) -> GpuSnapError:
+    notebook = getattr(entry.content, "notebook", None)
+    kernel = f"the hibernated kernel of {notebook}" if notebook else "a hibernated kernel"
+    cause = f"Snapshot {entry.name!r} is in use: a load, save or export is reading it, or it holds {kernel}."
+    return GpuSnapError("busy", cause, "Wait for that to end, or wake or shut down that kernel, then remove it.")
 
 
 def _is_locked(folder: Path, dead_after: float) -> bool:

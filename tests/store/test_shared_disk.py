@@ -63,7 +63,8 @@ def test_a_kernels_folders_outlast_another_machines_sweep_until_it_is_long_dead(
     assert swept_after(locks.FOR_DELETING + 60) == ([], [])
 
 
-def test_what_one_machine_writes_or_reads_is_not_removed_by_another(nodes):
+def test_what_one_machine_writes_or_reads_is_not_removed_by_another(nodes, monkeypatch):
+    monkeypatch.setattr("jupyter_gpusnap.store.store._READER_PATIENCE", 0.3)
     ours, theirs = (Store(node / "store") for node in nodes)
     put(ours, "read", b"old", reason="timer")
     with ours.draft() as draft, contextlib.closing(ours.open("read")) as reader:

@@ -91,7 +91,7 @@ class StoreMachine(RuleBasedStateMachine):
     def remove(self, name):
         listed = {entry.folder.name for entry in self.of(name).entries() if entry.name == name}
         if not listed or any(reader.snapshot.id in listed for reader, _ in self.readers):
-            with pytest.raises(GpuSnapError):
+            with pytest.raises(GpuSnapError), mock.patch("jupyter_gpusnap.store.store._READER_PATIENCE", 0):
                 self.of(name).remove([name])
         else:
             self.of(name).remove([name])

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -270,4 +271,19 @@ def test_work_that_outlasts_the_lock_timeout_is_not_waited_for_by_the_first_save
     work = "ctypes.CDLL('libcuda.so.1').fakeIncrement, args=(None, None, 10**9), daemon=True"
     notebook.run(f"import threading, time; threading.Thread(target={work}).start(); time.sleep(0.2)")
     assert "did not finish within 1 s" in failure(notebook, "%gpusnap save")
+    unharmed()
+
+
+def test_a_snapshot_can_be_removed_while_a_checkpoint_is_stored_as_its_difference(site, gpu):
+    faults = Faults(site)
+    notebook, unharmed = warm(site.start())
+    notebook.run("%gpusnap save one")
+    notebook.ask("checkpoints", mode="every-cell")
+    with ThreadPoolExecutor() as pool, faults.stopped_at("writing memory", lambda: notebook.run("small += 0")):
+        removal = pool.submit(notebook.server.call, "DELETE", "api/gpusnap/snapshots/one")
+        assert not wait([removal], timeout=1).done
+    removal.result()
+    assert site.names() == []
+    notebook.run("data[:] = 0")
+    notebook.run("%gpusnap undo")
     unharmed()
