@@ -164,25 +164,25 @@ class Store(StoreRoot):
 
     def remove(self, names: Sequence[str]) -> None:
         """Remove all of them with their previous versions, or none."""
-        deadline = time.monotonic() + _READER_PATIENCE
-        while not self._remove(names, is_patient=time.monotonic() < deadline):
+        deadline, meant = time.monotonic() + _READER_PATIENCE, set[Path]()
+        while True:
+            with self.locked():
+                known = self._known()
+                wanted = {find(addressable(known), name).name for name in names}
+                doomed = {entry.folder: entry for entry in addressable(known) if entry.name in wanted}
+                if doomed.keys() != (meant := meant or set(doomed)):
+                    cause = "A save has replaced the snapshot while its removal waited, so nothing was removed."
+                    raise GpuSnapError("busy", cause, "To remove the new one too, try again.")
+                if (busy := next(filter(entries.is_in_use, doomed.values()), None)) is None:
+                    older = {old.folder: old for entry in doomed.values() for old in versions(known, entry)[1:]}
+                    # First, or a crash would leave an older version under the name.
+                    self._let_go([entry for folder, entry in older.items() if folder not in doomed], asked=True)
+                    self._retire(sorted(doomed.values(), key=lambda entry: not entry.replaced), asked=True)
+                    break
+            if time.monotonic() > deadline or (busy.folder / layout.ASLEEP).exists():
+                raise entries.in_use(busy)
             time.sleep(0.2)
         self._empty_work()
-
-    def _remove(self, names: Sequence[str], is_patient: bool) -> bool:
-        with self.locked():
-            known = self._known()
-            wanted = {find(addressable(known), name).name for name in names}
-            doomed = {entry.folder: entry for entry in addressable(known) if entry.name in wanted}
-            for entry in filter(entries.is_in_use, doomed.values()):
-                if is_patient and not (entry.folder / layout.ASLEEP).exists():
-                    return False
-                raise entries.in_use(entry)
-            older = {old.folder: old for entry in doomed.values() for old in versions(known, entry)[1:]}
-            # First, or a crash would leave an older version under the name.
-            self._let_go([entry for folder, entry in older.items() if folder not in doomed], asked=True)
-            self._retire(sorted(doomed.values(), key=lambda entry: not entry.replaced), asked=True)
-        return True
 
     def remove_unasked(
         self, choose: Callable[[list[Snapshot]], list[Snapshot]], dry_run: bool = False

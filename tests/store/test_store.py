@@ -123,3 +123,18 @@ def test_a_store_on_a_read_only_disk_can_be_listed_and_verified(store):
     put(store, "kept", b"1")
     assert "kept" in command("list").stdout and command("verify").stdout.split() == ["ok", "'kept'"]
     assert "on a disk that is read-only" in command("rm", "kept").stderr
+
+
+def test_a_removal_that_waits_for_a_reader_spares_a_save_that_takes_the_name_meanwhile(store, monkeypatch):
+    put(store, "a", b"old")
+    reader = store.open("a")
+
+    def save_again(_):
+        monkeypatch.undo()
+        put(store, "a", b"new")
+        reader.close()
+
+    monkeypatch.setattr("time.sleep", save_again)
+    with pytest.raises(GpuSnapError, match="nothing was removed"):
+        store.remove(["a"])
+    assert (get(store, "a"), get(store, "a~previous")) == (b"new", b"old")
