@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -195,11 +196,16 @@ def test_two_saves_at_once_and_removing_a_snapshot_while_it_loads(site, faults):
         assert site.names() == []
     assert notebook.wait(cell).status == "ok"
 
-    with faults.stopped_at("reading", lambda: notebook.submit("%gpusnap load one")) as cell:
-        status, error = server.request("DELETE", "api/gpusnap/snapshots/one")
-        assert (status, error["code"]) == (409, "busy")
-        # Its name may be saved again, though.
+    with (
+        ThreadPoolExecutor() as pool,
+        faults.stopped_at("reading", lambda: notebook.submit("%gpusnap load one")) as cell,
+    ):
+        removal = pool.submit(server.request, "DELETE", "api/gpusnap/snapshots/one")
+        assert not wait([removal], timeout=1).done
+        # Its name may be saved again meanwhile, and that snapshot is not the one to remove.
         post(server.open("b.ipynb"), "snapshot", name="one", force=True)
+        status, error = removal.result()
+        assert (status, error["code"], site.names()) == (409, "busy", ["one"])
     assert notebook.wait(cell).status == "ok"
     unharmed()
 
