@@ -168,21 +168,25 @@ class Store(StoreRoot):
         while True:
             with self.locked():
                 known = self._known()
-                wanted = {find(addressable(known), name).name for name in names}
-                doomed = {entry.folder: entry for entry in addressable(known) if entry.name in wanted}
-                if doomed.keys() != (meant := meant or set(doomed)):
+                doomed = _named(known, names)
+                meant = meant or set(doomed)
+                if set(doomed) != meant:
                     cause = "A save has replaced the snapshot while its removal waited, so nothing was removed."
                     raise GpuSnapError("busy", cause, "To remove the new one too, try again.")
-                if (busy := next(filter(entries.is_in_use, doomed.values()), None)) is None:
-                    older = {old.folder: old for entry in doomed.values() for old in versions(known, entry)[1:]}
-                    # First, or a crash would leave an older version under the name.
-                    self._let_go([entry for folder, entry in older.items() if folder not in doomed], asked=True)
-                    self._retire(sorted(doomed.values(), key=lambda entry: not entry.replaced), asked=True)
+                busy = next(filter(entries.is_in_use, doomed.values()), None)
+                if busy is None:
+                    self._retire_with_versions(known, doomed)
                     break
             if time.monotonic() > deadline or (busy.folder / layout.ASLEEP).exists():
                 raise entries.in_use(busy)
             time.sleep(0.2)
         self._empty_work()
+
+    def _retire_with_versions(self, known: list[Entry], doomed: dict[Path, Entry]) -> None:
+        older = {old.folder: old for entry in doomed.values() for old in versions(known, entry)[1:]}
+        # First, or a crash would leave an older version under the name.
+        self._let_go([entry for folder, entry in older.items() if folder not in doomed], asked=True)
+        self._retire(sorted(doomed.values(), key=lambda entry: not entry.replaced), asked=True)
 
     def remove_unasked(
         self, choose: Callable[[list[Snapshot]], list[Snapshot]], dry_run: bool = False
@@ -345,6 +349,13 @@ class _Checkpoints(Store):
             self._create()
         assert self._pool is not None
         return self._pool
+
+
+def _named(known: list[Entry], names: Sequence[str]) -> dict[Path, Entry]:
+    """By folder: a crash can leave two of one name."""
+    candidates = addressable(known)
+    wanted = {find(candidates, name).name for name in names}
+    return {entry.folder: entry for entry in candidates if entry.name in wanted}
 
 
 def _newest_of_each_name(listed: list[Entry]) -> list[Snapshot]:
