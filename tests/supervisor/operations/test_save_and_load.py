@@ -1,7 +1,11 @@
 import json
 import re
 import stat
+from pathlib import Path
 
+import pytest
+
+from support import users
 from support.api import failure, interrupt, post, remember, start_cell, state
 from support.host import alive, fingerprint, private_folders, processes_of, wait_for
 
@@ -171,12 +175,18 @@ def test_history_is_kept_around_a_save_and_after_a_load(notebook):
     assert "before_the_save" in found and "after_the_load" in found
 
 
+def mounts_of(site, server):
+    """Those that a load could make. Other tests' mounts come and go meanwhile."""
+    lines = Path(f"/proc/{server.process.pid}/mountinfo").read_text().splitlines()
+    return [line for line in lines if site.home.name in line or line.split()[4] in ("/proc", "/dev/shm")]
+
+
+@pytest.mark.parametrize("any_site", users.KINDS, indirect=True)
 def test_a_loaded_kernel_restarts_and_shuts_down_and_leaves_nothing(any_site):
     site = any_site
     server = site.start()
     notebook = server.open("a.ipynb")
-    with open("/proc/self/mountinfo") as mounts:
-        mounts_before = mounts.read()
+    mounts_before = mounts_of(site, server)
     notebook.run("import subprocess; child = subprocess.Popen(['sleep', '300'])\n%gpusnap save one")
     notebook.run("%gpusnap load one")
     loaded = processes_of(server)
@@ -190,8 +200,7 @@ def test_a_loaded_kernel_restarts_and_shuts_down_and_leaves_nothing(any_site):
     notebook.close()
     wait_for(lambda: not any(map(alive, loaded)))
     assert private_folders(site.temp) == list((site.store.root / "work").iterdir()) == []
-    with open("/proc/self/mountinfo") as mounts:
-        assert mounts.read() == mounts_before
+    assert mounts_of(site, server) == mounts_before != []
 
 
 def test_the_servers_token_reaches_neither_kernel_nor_snapshot(site):
