@@ -41,13 +41,19 @@ def bench(checkpoints: str = "off", **popen: Any) -> Iterator[Bench]:
     """On the store's disk."""
     with contextlib.closing(Store(settings_from(configuration()).store_dir).workspace()) as workspace:
         store = Store(workspace.path / "store")
-        settings = {"store_dir": store.root, "save_on_exit": False, "checkpoints": checkpoints}
-        server = Server(workspace.path, [f"--GpuSnapApp.{key}={value}" for key, value in settings.items()], **popen)
-        try:
-            with contextlib.closing(server.open("a.ipynb")) as notebook:
-                yield Bench(server, store, notebook)
-        finally:
-            server.stop()
+        with serving(workspace.path, store, checkpoints, **popen) as it:
+            yield it
+
+
+@contextlib.contextmanager
+def serving(home: Path, store: Store, checkpoints: str = "off", **popen: Any) -> Iterator[Bench]:
+    settings = {"store_dir": store.root, "save_on_exit": False, "checkpoints": checkpoints}
+    server = Server(home, [f"--GpuSnapApp.{key}={value}" for key, value in settings.items()], **popen)
+    try:
+        with contextlib.closing(server.open("a.ipynb")) as notebook:
+            yield Bench(server, store, notebook)
+    finally:
+        server.stop()
 
 
 def disk_bytes(folder: Path) -> int:

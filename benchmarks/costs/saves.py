@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import statistics
 from collections.abc import Callable
 
-from bench import CHANGE_ONE_MIB, DATA, DIGEST, bench, say, seconds
+from bench import CHANGE_ONE_MIB, DATA, DIGEST, Bench, bench, say, seconds, serving
 
 from jupyter_gpusnap.store import layout, manifest
 from jupyter_gpusnap.units import GIB, MIB
+
+_LISTS: dict[str, Callable[[Bench], object]] = {
+    "over REST": lambda it: it.server.call("GET", "api/gpusnap/snapshots"),
+    "by `%gpusnap list --all`": lambda it: it.notebook.run("%gpusnap list --all"),
+}
 
 
 def unchanged() -> None:
@@ -64,13 +68,10 @@ def listing() -> None:
             fields = {"id": folder.name, "name": str(number), "notebook": f"/notebooks/{number % 50}.ipynb"}
             (folder / layout.MANIFEST).write_bytes(manifest.edit(real, **fields))
 
-        ways: dict[str, Callable[[], object]] = {
-            "over REST": lambda: it.server.call("GET", "api/gpusnap/snapshots"),
-            "by `%gpusnap list --all`": lambda: it.notebook.run("%gpusnap list --all"),
-        }
-        for way, work in ways.items():
-            first, *later = (seconds(work) for _ in range(6))
-            say(f"Listing 2,000 {way} ({first:.2f} s the first time)", f"{statistics.median(later):.2f} s", "0.3 s")
-        with contextlib.closing(it.server.open("b.ipynb")) as other:
-            other.run("%gpusnap status")
-            say("The same, the first time in the next kernel", f"{seconds(other.run, '%gpusnap list --all'):.2f} s")
+        for way, work in _LISTS.items():
+            first, *later = (seconds(work, it) for _ in range(6))
+            say(f"Listing 2,000 {way} ({first:.2f} s once copied in)", f"{statistics.median(later):.2f} s", "0.3 s")
+        with serving(it.server.root.parent / "next", it.store) as after:
+            after.notebook.run("%gpusnap status")
+            for way, work in _LISTS.items():
+                say(f"The same {way}, the first time in the next server", f"{seconds(work, after):.2f} s", "0.3 s")

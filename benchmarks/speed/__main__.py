@@ -10,7 +10,6 @@ import os
 import platform
 import signal
 import statistics
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +20,7 @@ import ours
 import report
 import steps
 import stock
-from common import Figures
+from common import Figures, settle
 from workloads import WORKLOADS
 
 from jupyter_gpusnap.engine.cuda import nvml
@@ -32,9 +31,6 @@ from jupyter_gpusnap.units import GIB, parse_size
 
 ON_A_GPU = ["cupy:8GiB", "torch:8GiB", "expandable:8GiB", "cupy:32GiB", "torch:32GiB", "jax:4MiB"]
 ON_A_GPU += ["transformer", "compiled", "step"]
-# A virtual machine hands freed memory back to its host in this time, and is slow to get it again.
-# Without the wait, whichever path ran second would find it at hand.
-_SETTLE_SECONDS = 3
 
 
 def _medians(rounds: list[Figures]) -> Figures:
@@ -84,7 +80,7 @@ def main() -> None:
         rounds: dict[Any, list[Figures]] = {ours.measure: [], functools.partial(stock.measure, criu=criu): []}
         for measure in list(rounds) * options.rounds:
             with folder() as path:
-                time.sleep(_SETTLE_SECONDS)
+                settle()
                 skipped = measure is not ours.measure and not workload.by_hand
                 rounds[measure].append({} if skipped else measure(workload, size, path))
         results[run] = (*map(_medians, rounds.values()), rates)

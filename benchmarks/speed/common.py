@@ -21,6 +21,14 @@ def timing(figures: Figures, name: str) -> Iterator[None]:
     figures[name] = time.perf_counter() - started
 
 
+def settle() -> None:
+    """A virtual machine hands freed memory back to its host meanwhile, and is slow to get it again.
+
+    Without this, whatever ran after a large free would find its memory at hand.
+    """
+    time.sleep(3)
+
+
 def require_same(run: Run, workload: Workload, expected: str) -> None:
     if run(workload.digest) != expected:
         raise SystemExit("The state came back DIFFERENT.")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from common import Figures, evict, require_same, timing
+from common import Figures, evict, require_same, settle, timing
 from workloads import Workload
 
 from jupyter_gpusnap.cli.scratch_server import Notebook, Server
@@ -79,6 +79,7 @@ def measure(workload: Workload, size: int, folder: Path) -> Figures:
         if not workload.saves:
             return figures
 
+        settle()
         with _standstill(notebook, figures, "standstill"), timing(figures, "save"):
             first = notebook.ask("snapshot", name="first")
         figures["bytes"], figures["block bytes"] = first["size_bytes"], _block_bytes(folder / "store", "first")
@@ -113,8 +114,7 @@ def _with_checkpoints(notebook: Notebook, workload: Workload, expected: str, fig
     _empty_store(notebook.server)
     notebook.ask("checkpoints", mode="auto")
     notebook.run("ticking = False")
-    with contextlib.suppress(TimeoutError):
-        notebook.wait_for_checkpoint(_IDLE_SECONDS)
+    time.sleep(_IDLE_SECONDS)
     with timing(figures, "save after rest"):
         notebook.ask("snapshot", name="first")
     if workload.change:

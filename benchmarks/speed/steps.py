@@ -12,10 +12,12 @@ import stock
 from common import Run
 from workloads import Workload
 
-_PAIRS, _TURNS, _STEPS = 3, 10, 5
+_PAIRS, _TURNS, _STEPS = 5, 25, 2
+# The cores of a virtual machine differ in speed, so all get the same two: for the forward and the backward thread.
+_SAME_CORES = "import os, timeit; os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])"
 
 
-def _one_pair(workload: Workload, folder: Path, criu: str) -> list[float]:
+def _one_pair(workload: Workload, folder: Path, criu: str) -> list[list[float]]:
     for name in ("ours", "stock"):
         (folder / name).mkdir(parents=True)
     with contextlib.ExitStack() as stack:
@@ -24,17 +26,18 @@ def _one_pair(workload: Workload, folder: Path, criu: str) -> list[float]:
         stack.callback(plain.end)
         times: dict[Run, list[float]] = {server.open("warm.ipynb").run: [], stack.enter_context(plain.connected()): []}
         for run in times:
-            run(f"import timeit\n{workload.warm}")
+            run(f"{_SAME_CORES}\n{workload.warm}")
         for run in list(times) * _TURNS:
             times[run] += json.loads(run(f"print(timeit.repeat(lambda: {workload.step}, number=1, repeat={_STEPS}))"))
-    return [statistics.median(each) for each in times.values()]
+    return list(times.values())
 
 
 def table(workload: Workload, folder: Path, criu: str) -> str:
-    rows = ["| Training step | gpusnap | Plain | Slower by |", "| --- | --- | --- | --- |"]
-    for number in range(1, _PAIRS + 1):
-        supervised, plain = _one_pair(workload, folder / str(number), criu)
-        rows.append(
-            f"| Pair {number} | {supervised * 1e3:.1f} ms | {plain * 1e3:.1f} ms | {supervised / plain - 1:+.1%} |"
-        )
+    pairs = [_one_pair(workload, folder / str(number), criu) for number in range(_PAIRS)]
+    rows = ["| Training step | gpusnap | Plain | Slower by | In each pair |", "| --- | --- | --- | --- | --- |"]
+    for label, pick in (("Median", statistics.median), ("Fastest", min)):
+        picked = [(pick(supervised), pick(plain)) for supervised, plain in pairs]
+        supervised, plain = map(statistics.mean, zip(*picked, strict=True))
+        each = ", ".join(f"{first / second - 1:+.1%}" for first, second in picked)
+        rows.append(f"| {label} | {supervised:.4f} s | {plain:.4f} s | {supervised / plain - 1:+.1%} | {each} |")
     return "\n".join(rows)

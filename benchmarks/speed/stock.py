@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from common import Figures, Run, evict, require_same, sync, timing
+from common import Figures, Run, evict, require_same, settle, sync, timing
 from jupyter_client.blocking.client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 from workloads import Workload
@@ -100,6 +100,7 @@ def measure(workload: Workload, size: int, folder: Path, criu: str) -> Figures:
             # A plain dump fails on these.
             run("import sys\nif m := sys.modules.get('torch._inductor.async_compile'): m.shutdown_compile_workers()")
 
+        settle()
         with timing(figures, "save"):
             with timing(figures, "standstill"):
                 with timing(figures, "suspend"):
