@@ -2,7 +2,7 @@
 
 # No imports up here: this file runs with the notebook's folder first on sys.path.
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def load_ipython_extension(shell: object) -> None:
