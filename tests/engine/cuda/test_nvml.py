@@ -27,6 +27,12 @@ def test_a_gpu_without_samples_does_not_hide_the_work_on_another(library):
     assert nvml.busy_pids() == {8}
 
 
+def test_a_failed_shutdown_loses_no_answer(library):
+    library.nvmlDeviceGetHandleByIndex.side_effect = ["GPU-0", "GPU-1"]
+    library.nvmlShutdown.side_effect = pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+    assert [gpu.uuid for gpu in nvml.gpus()] == ["GPU-0", "GPU-1"]
+
+
 def test_it_stays_started_through_an_operation_and_no_longer(library):
     def users():
         return library.nvmlInit.call_count - library.nvmlShutdown.call_count
