@@ -43,13 +43,19 @@ def sync_folder(path: Path) -> None:
         os.close(fd)
 
 
-def write_durably(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes, sync: bool = False) -> None:
+    """No reader sees a part of it."""
     draft = path.with_name(path.name + ".new")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(data)
         file.flush()
-        os.fsync(file.fileno())
+        if sync:
+            os.fsync(file.fileno())
     draft.replace(path)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    write_whole(path, data, sync=True)
     sync_folder(path.parent)
 
 

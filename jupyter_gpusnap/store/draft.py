@@ -53,8 +53,13 @@ class Draft:
         """Store only the difference from that, for as long as it is there. Of several, the first counts most."""
         self._earlier.append(earlier)
 
-    def add(self, paths: Mapping[str, str], operation: Operation, libraries: Collection[str] = ()) -> None:
-        """Store files under these names. Those among `libraries` are not read if their times show no change."""
+    def add(
+        self, paths: Mapping[str, str], operation: Operation, libraries: Collection[str] = (), sync: bool = False
+    ) -> None:
+        """Store files under these names. Those among `libraries` are not read if their times show no change.
+
+        Without `sync`, the wait for the disk is left to `seal`, as it must be while a kernel stands still.
+        """
         versions = {name: version_of(paths[name]) for name in libraries}
         known = {name: file for name in libraries if (file := self._link_library(versions[name]))}
         operation.advance(sum(length for file in known.values() for _, length in file))
@@ -63,11 +68,15 @@ class Draft:
         }
         # They share one queue, or each small one would wait for the disk alone.
         pieces = [(paths[name], *piece, operation) for name in lengths for piece in chunks.spans(lengths[name])]
-        extents = iter(chunks.in_parallel(lambda *piece: self.put(_read(*piece)), pieces))
+        extents = iter(chunks.in_parallel(lambda *piece: self.put(_read(*piece), sync), pieces))
         self._files |= known | {name: list(itertools.islice(extents, len(lengths[name]))) for name in lengths}
         self._libraries.update(libraries)
         # If it has changed meanwhile, no file will have this version again.
         self.hints.libraries.update({version: self._files[name] for name, version in versions.items()})
+
+    def add_bytes(self, name: str, data: bytes) -> None:
+        pieces = chunks.spans(chunks.even_lengths(len(data)))
+        self._files[name] = [self.put(memoryview(data)[at : at + size], sync=False) for at, size in pieces]
 
     def _link_library(self, version: str) -> list[Extent] | None:
         for earlier in self._earlier:
@@ -106,9 +115,9 @@ class Draft:
         if cuts:
             self.hints.memory[name] = {at: piece for at, piece in zip(addresses, pieces, strict=True) if piece.name}
 
-    def put(self, data: memoryview) -> Extent:
+    def put(self, data: memoryview, sync: bool = True) -> Extent:
         """Store one piece, from any thread. `add_extents` makes a file of such pieces."""
-        return chunks.ZERO if chunks.is_zero(data) else self._put_whole(data, chunks.digest(data)), len(data)
+        return chunks.ZERO if chunks.is_zero(data) else self._put_whole(data, chunks.digest(data), sync), len(data)
 
     def _put_like_earlier(self, data: memoryview, digest: str, file: str, address: int) -> Piece | None:
         for earlier in self._earlier:
@@ -140,7 +149,7 @@ class Draft:
         name = patches.name_of(digest, base, self._put_whole(memoryview(new), chunks.digest(new), sync=False))
         return Piece(name, old.patches + 1, old.patch_bytes + len(new)) if is_right(name) else None
 
-    def _put_whole(self, data: memoryview, digest: str, sync: bool = True) -> str:
+    def _put_whole(self, data: memoryview, digest: str, sync: bool) -> str:
         name, added = chunks.put_chunk(data, digest, self._chunks, self.pool, sync)
         if added:
             self._added[name] = added

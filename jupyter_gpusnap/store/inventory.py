@@ -41,7 +41,7 @@ class Inventory:
 
     def write(self, draft: Draft) -> None:
         fields = {**vars(self), "variables": list(map(vars, self.variables))}
-        draft.add_extents(_FILE, [draft.put(memoryview(json.dumps(fields).encode()))])
+        draft.add_bytes(_FILE, json.dumps(fields).encode())
 
     @classmethod
     def read(cls, reader: Reader) -> Inventory:

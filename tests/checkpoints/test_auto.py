@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from support.api import interrupt, post, remember, run_all, start_cell, state
 from support.checkpoints import history, settled
-from support.faults import FakeGpu, Faults, hurry_checkpoints
+from support.faults import FakeGpu, Faults, busy_disk, hurry_checkpoints
 from support.host import alive, supervisor_of, wait_for
 
 
@@ -53,6 +53,24 @@ def test_a_resting_kernel_gets_one_in_silence_unless_an_obstacle_stands(site):
     wait_for(lambda: not alive(supervisor))
     assert [each.name for each in site.store.checkpoints().snapshots()] == [last]
     assert server.open("a.ipynb").run("%gpusnap load\nprint(x)").endswith("\n6")
+
+
+def test_a_cell_never_waits_for_the_disk(site):
+    busy = busy_disk(site)
+    notebook = site.start("--GpuSnapApp.checkpoints=every-cell").open("a.ipynb")
+    notebook.run("import os, subprocess, tempfile; table, folder = open('table', 'wb', 0), tempfile.mkdtemp()")
+    count = len(settled(notebook))
+    busy.touch()
+    try:
+        notebook.run(
+            "table.write(b'row'); open(f'{folder}/new', 'w').write('text'); os.environ['NEW'] = '1'\n"
+            "job = subprocess.Popen(['sleep', '600'], start_new_session=True)"
+        )
+        assert notebook.run("print(table.tell())") == "3" and len(history(notebook)) == count
+    finally:
+        busy.unlink()
+    assert len(settled(notebook)) == count + 2
+    notebook.run("job.kill()")
 
 
 def test_long_cells_get_one_inside_and_one_before_the_next_cell(site):

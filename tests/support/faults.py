@@ -47,6 +47,12 @@ def limit_memory(site, available):
     site.env |= {"AVAILABLE_MEMORY": str(available), **site.python_path(HERE / "injected")}
 
 
+def busy_disk(site):
+    """While the file that this returns is there, no supervisor's fsync ends."""
+    site.env |= {"BUSY_DISK": str(site.home / "busy"), **site.python_path(HERE / "injected")}
+    return site.home / "busy"
+
+
 def leave_out_aliases(site):
     """As if it had been installed without a C compiler."""
     site.env |= {"NO_ALIASES": "1", **site.python_path(HERE / "injected")}

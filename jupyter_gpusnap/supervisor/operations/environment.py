@@ -37,8 +37,7 @@ _FROM_KERNELSPEC = sorted(os.environ.keys() - environments.at_start(os.getppid()
 def record(process: KernelProcess, draft: Draft) -> None:
     """Of a kernel that stands still."""
     own = _differing(environments.current(process.host_pid() or 0), os.environ) | process.own_variables
-    data = json.dumps({"own": sorted(own), "kernelspec": _FROM_KERNELSPEC}).encode()
-    draft.add_extents(_FILE, [draft.put(memoryview(data))])
+    draft.add_bytes(_FILE, json.dumps({"own": sorted(own), "kernelspec": _FROM_KERNELSPEC}).encode())
 
 
 def refresh(reader: Reader, process: KernelProcess, settled: Collection[str], warnings: list[str]) -> None:

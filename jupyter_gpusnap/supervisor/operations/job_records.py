@@ -59,7 +59,8 @@ def note_run(store: Store, pids: Sequence[int], kernel_pid: int | None, id: str 
     run = _Run(id or (known.id if known else names[0]), names, name_of(kernel_pid or 0))
     if run != known:
         disk.make_private(path.parent)
-        disk.write_durably(path, json.dumps(records.to_json(run)).encode())
+        # Not synced: the kernel stands still, and a loss of power ends the run too.
+        disk.write_whole(path, json.dumps(records.to_json(run)).encode())
     return run.id
 
 

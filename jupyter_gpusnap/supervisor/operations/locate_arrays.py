@@ -111,8 +111,7 @@ class Locator:
         kept = {(file.inode, file.path): file.kept for file in files if file.kept and file.mapped}
         located = tuple(self._locate(array, kept) for array in self._catalog.arrays)
         data = json.dumps(records.to_json(dataclasses.replace(self._catalog, arrays=located, freed_at=0))).encode()
-        pieces = chunks.spans(chunks.even_lengths(len(data)))
-        draft.add_extents(array_index.FILE, [draft.put(memoryview(data)[at : at + size]) for at, size in pieces])
+        draft.add_bytes(array_index.FILE, data)
 
     def _locate(self, array: Array, kept: dict[tuple[int, str], str]) -> Array:
         segments: list[Segment] = []

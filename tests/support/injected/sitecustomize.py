@@ -129,6 +129,14 @@ if "supervise" in sys.orig_argv:
         from jupyter_gpusnap.store.store import Store
 
         Store.send_changes = lambda store: time.sleep(1)
+    if "BUSY_DISK" in os.environ:
+        import time
+
+        def wait_for_the_disk(fd):
+            while os.path.exists(os.environ["BUSY_DISK"]):
+                time.sleep(0.01)
+
+        os.fsync = wait_for_the_disk
     if "FREE_DISK" in os.environ:
         from pathlib import Path
 
