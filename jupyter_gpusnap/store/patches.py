@@ -1,7 +1,7 @@
 """A piece that is stored as its difference from an earlier chunk, its *base*.
 
 The difference, its *patch*, is a chunk too, and the snapshot links both. A base is always whole, so a piece takes two
-files to read however many saves came before it. A piece that uses much less than half of its base is stored whole.
+files to read however many saves came before it. The two take at most about half as much again as the piece.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ _STRETCH = 8 * _PAGE
 _LARGEST_SHARE = 0.55  # of the piece
 _MOST_EDITS = 4096  # each takes a load about as long as a kilobyte does
 _PROBES = 8
+_ZEROS = bytes(_STRETCH)
 _OFFSETS = range(0, _PAGE, _GRAIN)
 _grains = struct.Struct(f"{_GRAIN}s" * len(_OFFSETS)).unpack
 
@@ -98,7 +99,8 @@ def make(base_path: Path, data: memoryview, limit: int) -> bytes | None:
         return None
     base = chunks.read_whole(base_path)
     find = functools.cache(lambda: _page_finder(base))
-    moves, edits, shift, room = [0, 0], list[int](), 0, limit
+    moves, edits, room = [0, 0], list[int](), limit
+    shift = own_shift = 0  # of the last move, and of the last that was not to the zeros past the base's end
     for first in range(0, len(data), _STRETCH):
         stretch = data[first : first + _STRETCH].tobytes()
         if _equal(stretch, base, first + shift):
@@ -107,11 +109,18 @@ def make(base_path: Path, data: memoryview, limit: int) -> bytes | None:
             page = stretch[at - first : at - first + _PAGE]
             if _equal(page, base, at + shift):
                 continue
-            changed = _changed(page, base, at + shift)
+            if _ZEROS.startswith(page):
+                moves += (at, len(base))
+                shift = len(base) - at
+                continue
+            changed = _changed(page, base, at + own_shift)
             # A dump lacks the pages that were never used, so one that is used now moves all that follow it.
             source = find()(page) if len(changed) * _GRAIN > _PAGE // 2 else None
             if source is not None and len(fewer := _changed(page, base, source)) < len(changed):
-                moves, shift, changed = [*moves, at, source], source - at, fewer
+                own_shift, changed = source - at, fewer
+            if shift != own_shift:
+                moves += (at, at + own_shift)
+                shift = own_shift
             step = _PAGE if len(changed) == len(_OFFSETS) else _GRAIN
             for offset in changed[:: step // _GRAIN]:
                 if not edits or edits[-2] + edits[-1] != at + offset:
@@ -137,19 +146,18 @@ def _may_be_alike(base_path: Path, data: memoryview) -> bool:
 
 def _equal(data: bytes, base: memoryview, source: int) -> bool:
     old = base[source : source + len(data)]
-    return len(old) == len(data) and data.startswith(old)  # `==` would compare a memoryview byte by byte
+    return data.startswith(old) and _ZEROS.startswith(data[len(old) :])  # `==` would compare a view byte by byte
 
 
 def _changed(page: bytes, base: memoryview, source: int) -> list[int]:
-    """The offsets of the grains in which the base has other bytes, or none."""
-    old = base[source : source + len(page)]
-    if len(old) < _PAGE:
-        return [at for at in range(0, len(page), _GRAIN) if not _equal(page[at : at + _GRAIN], old, at)]
-    return list(itertools.compress(_OFFSETS, map(operator.ne, _grains(page), _grains(old))))
+    """The offsets of the grains in which the base has other bytes."""
+    old = base[source : source + len(page)].tobytes()
+    differ = map(operator.ne, _grains(page.ljust(_PAGE, b"\0")), _grains(old.ljust(_PAGE, b"\0")))
+    return list(itertools.compress(_OFFSETS, differ))
 
 
 def _page_finder(base: memoryview) -> Callable[[bytes], int | None]:
-    """Finds where a page was, by either of two grains."""
-    marks = (_PAGE // 4, 3 * _PAGE // 4)
-    pages = {(m, base[at + m : at + m + _GRAIN].tobytes()): at for m in marks for at in range(0, len(base), _PAGE)}
+    """Finds where a page was, by either of two grains. Of several it is the first, so that one move covers a run."""
+    marks, starts = (_PAGE // 4, 3 * _PAGE // 4), range(0, len(base), _PAGE)[::-1]
+    pages = {(m, base[at + m : at + m + _GRAIN].tobytes()): at for m in marks for at in starts}
     return lambda page: next((pages[key] for m in marks if (key := (m, page[m : m + _GRAIN])) in pages), None)

@@ -59,6 +59,20 @@ def test_every_change_is_kept_at_a_bounded_cost_whatever_is_removed(here):
     assert data_files(here) == []
 
 
+@pytest.mark.parametrize("filler", [bytes(PAGE), b"x" * PAGE], ids=["zeros", "a pattern"])
+def test_a_run_of_equal_pages_costs_one_move(here, filler):
+    """The driver's copy of a CUDA context is mostly such runs, and lies elsewhere at each save."""
+    put_memory(here, "a", DATA[: 8 * PAGE] + filler * 200)
+    moved = filler * 100 + DATA[: 8 * PAGE] + filler * 100
+    assert put_memory(here, "b", moved).added_bytes < 64 and get(here, "b") == moved
+
+
+def test_pages_that_have_been_cleared_cost_no_bytes(here):
+    put_memory(here, "a", DATA[:MIB])
+    cleared = DATA[: 50 * PAGE] + bytes(50 * PAGE) + DATA[100 * PAGE : MIB]
+    assert put_memory(here, "b", cleared).added_bytes < 64 and get(here, "b") == cleared
+
+
 def test_added_bytes_are_those_of_its_new_chunks(here):
     put_memory(here, "a", DATA)
     for data in (changed(DATA, 3), changed(DATA, 3), DATA, os.urandom(len(DATA))):
