@@ -96,7 +96,7 @@ def measure(workload: Workload, size: int, folder: Path) -> Figures:
         for name in ("load", "cold load"):
             notebook = _load(server, figures, name)
             require_same(notebook.run, workload, expected)
-            if name == "cold load":
+            if name == "cold load" and workload.by_hand:
                 _with_checkpoints(notebook, workload, expected, figures)
             if name == "cold load" and workload.gpu and size > ALLOWANCE:
                 _with_little_memory(notebook, workload, expected, figures)
