@@ -18,6 +18,12 @@ _FATAL_TO_CUDA = re.compile(
     "|CUDA error: misaligned address|cudaError(Assert|Illegal(Address|Instruction)|MisalignedAddress|LaunchFailure)"
     "|CUDA_ERROR_(ASSERT|ILLEGAL_(ADDRESS|INSTRUCTION)|MISALIGNED_ADDRESS|LAUNCH_FAILED)"
 )
+# The GPU runs behind the program, so one of NVIDIA's libraries may be the first to notice. These have other causes too.
+_MAYBE_FATAL = re.compile(
+    "CU(BLAS|DNN|RAND|SOLVER|SPARSE)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|LAUNCH_FAILURE|MAPPING_ERROR|NOT_INIT)"
+    "|CUFFT_(EXEC_FAILED|INTERNAL_ERROR)"
+)
+_WAY_BACK = "`%gpusnap undo` gives a working GPU back."
 
 
 def at_exit(kernel: Kernel, loop: Loop, code: int) -> None:
@@ -45,9 +51,13 @@ def at_first_cell(kernel: Kernel, cell: Request) -> None:
 
 def at_error(kernel: Kernel, cell: Request, error: Message) -> None:
     """On the loop."""
-    if kernel.history.last and _FATAL_TO_CUDA.search(str(error.content.get("evalue"))[:10_000]):
-        text = "After this error the kernel cannot use the GPU again. `%gpusnap undo` gives a working GPU back."
-        kernel.router.replies.tell(cell, text)
+    if not kernel.history.last:
+        return
+    said, tell = str(error.content.get("evalue"))[:10_000], kernel.router.replies.tell
+    if _FATAL_TO_CUDA.search(said):
+        tell(cell, f"After this error the kernel cannot use the GPU again. {_WAY_BACK}")
+    elif _MAYBE_FATAL.search(said):
+        tell(cell, f"This error often hides a device-side assert, which ends all use of the GPU. If so, {_WAY_BACK}")
 
 
 def _with_remedy(crash: Crash) -> str:

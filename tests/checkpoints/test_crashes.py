@@ -94,3 +94,16 @@ def test_a_second_crash_does_not_hide_the_work_before_the_first(site):
         notebook.run(cells)
         crash(notebook, "os.abort()")
     assert "holds less work" in notebook.run("%gpusnap load") and notebook.run("print(len(data))") == str(2**25)
+
+
+def test_only_an_error_that_may_have_ended_the_gpu_names_the_way_back(site):
+    def told(error):
+        return notebook.wait(notebook.submit(f"raise RuntimeError({error!r})")).text
+
+    notebook = site.start().open("a.ipynb")
+    notebook.run("%gpusnap save a")
+    assert "cannot use the GPU again" in told("CUDA error: an illegal memory access was encountered")
+    for error in ("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED", "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"):
+        assert "If so, `%gpusnap undo` gives a working GPU back" in told(error)
+    for error in ("CUDA out of memory.", "CUDA error: CUBLAS_STATUS_INVALID_VALUE when calling"):
+        assert told(error) == ""

@@ -20,6 +20,19 @@ def test_an_undo_and_a_crash_bring_the_gpu_state_back(site):
     assert notebook.run(f"%gpusnap load\n{READ}").endswith(expected)
 
 
+@pytest.mark.parametrize("layer", ["Linear(64, 64)", "Conv1d(8, 8, 3)"])
+def test_a_fatal_error_that_a_library_meets_first_names_the_way_back(site, layer):
+    notebook = site.start("--GpuSnapApp.checkpoints=every-cell").open("a.ipynb")
+    read = "print(layer(data).sum().item())"
+    expected = notebook.run(
+        f"import time, torch; layer, data = torch.nn.{layer}.cuda(), torch.rand(4, 8, 64).cuda()\n"
+        f"index = torch.tensor([0]).cuda(); data[index]; {read}"
+    )
+    failed = notebook.wait(notebook.submit(f"data[index + 99]; time.sleep(1); {read}"))
+    assert "`%gpusnap undo` gives a working GPU back" in failed.text, failed.error
+    assert notebook.run(f"%gpusnap undo\n{read}").endswith(expected)
+
+
 def test_a_variable_comes_from_a_snapshot_to_the_same_device(site):
     notebook = site.start().open("a.ipynb")
     notebook.run(f"{WARM}; import torch; model = torch.nn.Linear(2048, 2048).cuda()")
