@@ -61,9 +61,12 @@ class History:
             self.step, self.has_user = request, self.has_user or request.has_user
             self.timeline.begin(CellRun(None, request.cell_id, request.first_line))
 
-    def note_change(self) -> None:
-        """Without a cell."""
+    def note_change(self, step: CellRun | None) -> None:
+        """One that the supervisor makes. It is a `step` of its own, unless it belongs to a running cell's."""
         self.changed, self.is_captured, self.last_work = True, False, time.monotonic()
+        if step:
+            self._cells += 1
+            self.timeline.begin(step)
 
     def note_count(self, request: Request) -> None:
         if request is self.step:

@@ -1,7 +1,7 @@
 """The steps that led to a kernel's state, and the ways back and forth along them.
 
-A step is a cell or a load. Its id is `RUN.NUMBER`, where a run lasts from one load to the next. So the last step of
-each run that a state holds says which cells are in effect there, on whatever branch.
+A step is a cell, a `get` or a load. Its id is `RUN.NUMBER`, where a run lasts from one load to the next. So the
+last step of each run that a state holds says which cells are in effect there, on whatever branch.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class Timeline:
     def begin(self, cell: CellRun) -> None:
         with self._lock:
             self.trail = (*self.trail[-_KEPT_STEPS:], Step(self._next_id(), cell))
-        self.count(None)
+        self.count(cell.execution_count)
 
     def count(self, execution_count: int | None) -> None:
         """Of the cell that has just begun."""

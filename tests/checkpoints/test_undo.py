@@ -74,6 +74,21 @@ def test_no_branch_is_lost_and_a_load_can_be_taken_back(notebook):
     assert names() == {"good-branch"} and names("&checkpoints=true") > {each["name"] for each in listed.values()}
 
 
+def test_a_get_can_be_undone_and_redone(notebook):
+    def look():
+        return notebook.run("print(x, n)")
+
+    notebook.run("%gpusnap checkpoints every-cell")
+    notebook.run("x = 'old'\n%gpusnap save old")
+    notebook.run("x, n = 'precious', 1")
+    notebook.run("%gpusnap get old x")
+    assert "`%gpusnap get old x`." in notebook.run("%gpusnap undo") and look() == "precious 1"
+    assert "`%gpusnap get old x`." in notebook.run("%gpusnap redo") and look() == "old 1"
+    notebook.run("x = 'new'")
+    notebook.run("n = 2\n%gpusnap get old x")
+    assert "Undid 1 cell" in notebook.run("%gpusnap undo") and look() == "new 1"
+
+
 def test_a_running_cell_can_be_undone_and_redone(notebook):
     notebook.run("%gpusnap checkpoints every-cell")
     notebook.run("import os, time; x = 1")

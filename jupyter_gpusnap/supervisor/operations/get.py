@@ -19,7 +19,7 @@ from ...agent import travel
 from ...engine.linux import procfs
 from ...engine.tasks import takeover
 from ...errors import GpuSnapError
-from ...store.manifest import Snapshot
+from ...store.manifest import CellRun, Snapshot
 from ..background import in_background
 from ..kernel import Kernel
 from . import check, naming, suspend
@@ -95,7 +95,7 @@ def get(kernel: Kernel, operation: KernelOperation, name: str, names: dict[str, 
         if parcel.comes_later:
             kernel.handover.run_first(_BIND.format(folder=str(folder), travel=travel.SELF))
         kernel.router.ran_code, kernel.router.last_activity = True, time.monotonic()
-        kernel.history.note_change()
+        kernel.history.note_change(_step(kernel, operation, f"%gpusnap get {reader.snapshot.name} {' '.join(names)}"))
         cleanup = until_packed.pop_all()
 
     def see_to_the_end() -> None:
@@ -107,6 +107,13 @@ def get(kernel: Kernel, operation: KernelOperation, name: str, names: dict[str, 
 
     in_background(see_to_the_end)
     return parcel
+
+
+def _step(kernel: Kernel, operation: KernelOperation, line: str) -> CellRun | None:
+    """So that `undo` takes it back."""
+    if any(cell.is_work for cell in kernel.handover.running_cells()):
+        return None
+    return CellRun(operation.cell.count, operation.cell.cell_id, line) if operation.cell else CellRun(first_line=line)
 
 
 def _pack(pid: int, folder: Path, names: dict[str, str], operation: KernelOperation) -> None:
