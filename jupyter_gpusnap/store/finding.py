@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import GpuSnapError
+from . import entries
 from .manifest import MAX_NAME, PREVIOUS, Snapshot
 from .store import Store
 
@@ -81,11 +82,12 @@ class Removal:
             )
         holders = {name: store_with(store, name) for name in self.removed}
         found = [holder.entry(name).name for name, holder in holders.items()]
-        if dry_run:
-            return Removal(found, self.kept, True)
-        for holder in dict.fromkeys(holders.values()):
+        previous = {name + PREVIOUS for name in found}.difference(found)
+        older = [entry for entry in entries.addressable(store.known()) if entry.name in previous]
+        for holder in dict.fromkeys(holders.values()) if not dry_run else ():
             holder.remove([name for name in holders if holders[name] is holder])
-        return self
+        kept = [entries.name_apart(entry) for entry in older if entry.pinned]
+        return Removal(found + [entry.name for entry in older if not entry.pinned], [*self.kept, *kept], dry_run)
 
     def text(self, where: str = "") -> str:
         verb = "Would remove" if self.dry_run else "Removed"

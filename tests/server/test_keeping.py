@@ -118,6 +118,15 @@ def test_a_name_that_is_saved_again_keeps_its_previous_version(notebook, server)
     assert notebook.run("print(secret)") == "ruined"
 
 
+def test_a_removal_says_what_becomes_of_the_previous_version(site):
+    notebook = site.start().open("a.ipynb")
+    notebook.run("%gpusnap save a\n%gpusnap save a\n%gpusnap save b\n%gpusnap pin b\n%gpusnap save b")
+    planned, done = (notebook.run(f"%gpusnap rm a b {flag}") for flag in ("--dry-run", ""))
+    (kept,) = site.names()
+    assert done == f"Removed 'a', 'b', 'a~previous'. Pinned, and so kept: {kept!r}."
+    assert planned == done.replace("Removed", "Would remove")
+
+
 def test_a_new_notebook_inherits_nothing_from_a_deleted_one(server, shared_site):
     def new():
         assert server.call("POST", "api/contents", {"type": "notebook"})["path"] == "Untitled.ipynb"
