@@ -21,7 +21,7 @@ _SECONDS = {
 _OFF = ("", "off", "none", "never")
 
 
-def parse_duration(value: str | float) -> float:
+def parse_duration(value: str | float, hint: str = "Write it like 90, 30m, 30 min, 1.5h or off.") -> float:
     """Seconds in `30m`, `30 min`, `1h 30m` or a bare number of seconds. `off` is 0."""
     text = str(value).strip().lower()
     if text in _OFF:
@@ -31,19 +31,17 @@ def parse_duration(value: str | float) -> float:
     term = rf"{_NUMBER}\s*([a-z]+)\s*"
     parts = re.findall(term, text)
     if not re.fullmatch(f"(?:{term})+", text) or any(unit not in _SECONDS for _, unit in parts):
-        raise GpuSnapError(
-            "bad_request", f"{value!r} is not a duration.", "Write it like 90, 30m, 30 min, 1.5h or off."
-        )
+        raise GpuSnapError("bad_request", f"{value!r} is not a duration.", hint)
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
 def parse_age(value: str) -> float:
     """As a duration. But it decides what is removed, so `30` and `6M`, which may mean days and months, are refused."""
     text = value.strip().removesuffix("ago").strip()
+    hint = "Write it like 30d, 12h, 2 weeks or 6 months."
     if text.lower() in _OFF or re.fullmatch(rf"{_NUMBER}\s*M?", text):
-        cause = f"The age {value!r} has no unit, or one that could be misread."
-        raise GpuSnapError("bad_request", cause, "Write it like 30d, 12h, 2 weeks or 6 months.")
-    return parse_duration(text)
+        raise GpuSnapError("bad_request", f"The age {value!r} has no unit, or one that could be misread.", hint)
+    return parse_duration(text, hint)
 
 
 def parse_size(value: str | float) -> int:

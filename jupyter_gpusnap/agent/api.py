@@ -109,7 +109,7 @@ def _ask(verb: str, **args: Any) -> dict[str, Any]:
     for name, value in args.items():
         if not isinstance(value, (str, bool, type(None))):
             cause = f"The {name} must be text, and is of type {type(value).__name__}."
-            raise GpuSnapError("bad_request", cause, "Use str() or an f-string.")
+            raise GpuSnapError("bad_request", cause, "Use str(), an f-string or a snapshot's `.name`.")
     call = getattr(sys.modules.get(wire.MODULE), wire.CALL, None)
     if call is None:
         raise _unsupervised()

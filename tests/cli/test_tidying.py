@@ -34,7 +34,8 @@ def test_prune_by_age_spares_what_is_named_or_last_unless_told_and_always_what_i
         put_aged(here.checkpoints(), name, days, reason="timer")
 
     for age in ("30", "6M", "off", "soon"):
-        assert cli(here, "prune", "--older-than", age).value["code"] == "bad_request"
+        refused = cli(here, "prune", "--older-than", age).value
+        assert refused["code"] == "bad_request" and "like 30d" in refused["hint"]
     dry = cli(here, "prune", "--older-than", "30", "Days", "--dry_run").value
     assert dry == {"removed": ["old", "checkpoint"], "kept": ["named", "pinned", "only"], "dry_run": True}
     assert cli(here, "prune", "--older-than=1 month").value == {**dry, "dry_run": False}

@@ -39,7 +39,9 @@ def back(kernel: Kernel, operation: KernelOperation, count: int) -> Move:
     elif checkpoints.failure:
         hint = f"The last one was skipped: {checkpoints.failure.message} {checkpoints.failure.hint}"
     elif checkpoints.mode == "auto" and steps > count:
-        hint = "The cells left no rest for one. `%gpusnap checkpoints every-cell` takes one after each from now on."
+        hint = (
+            "The cells left no rest for one, or it was removed. `%gpusnap checkpoints every-cell` takes one for each."
+        )
     else:
         hint = f"{_HISTORY_HINT} A restart goes back to before the first cell."
     cells = "the last cell" if count == 1 else f"the last {count} cells"
