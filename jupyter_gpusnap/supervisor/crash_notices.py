@@ -51,7 +51,7 @@ def at_first_cell(kernel: Kernel, cell: Request) -> None:
 
 def at_error(kernel: Kernel, cell: Request, error: Message) -> None:
     """On the loop."""
-    if not kernel.history.last:
+    if not kernel.history.captured:  # an undo waits for one that is on its way to the disk
         return
     said, tell = str(error.content.get("evalue"))[:10_000], kernel.router.replies.tell
     if _FATAL_TO_CUDA.search(said):

@@ -5,7 +5,7 @@ import signal
 
 from support.api import failure, post, start_cell, state
 from support.checkpoints import QUICK_RESTARTS, crash, history, restarted, settled
-from support.faults import hurry_checkpoints
+from support.faults import FakeGpu, busy_disk, hurry_checkpoints
 from support.host import alive, kernel_of, processes_of, supervisor_of, wait_for
 
 TRAINING = """
@@ -107,3 +107,22 @@ def test_only_an_error_that_may_have_ended_the_gpu_names_the_way_back(site):
         assert "If so, `%gpusnap undo` gives a working GPU back" in told(error)
     for error in ("CUDA out of memory.", "CUDA error: CUBLAS_STATUS_INVALID_VALUE when calling"):
         assert told(error) == ""
+
+
+def test_the_way_back_is_named_while_the_first_checkpoint_is_being_stored(site):
+    gpu, busy = FakeGpu(site), busy_disk(site)
+    notebook = site.start("--GpuSnapApp.checkpoints=every-cell").open("a.ipynb")
+    notebook.run("pass")
+    settled(notebook)  # making the store waits for the disk
+    notebook = notebook.server.open("b.ipynb")
+    busy.touch()
+    try:
+        notebook.run(f"{FakeGpu.USE}\nx = 1")
+        notebook.run("# It waits for the capture.")
+        gpu.fail_always("Lock", 710)
+        failed = notebook.wait(notebook.submit("x = 2; raise RuntimeError('device-side assert triggered')"))
+        assert "gives a working GPU back" in failed.text
+        assert "run `%gpusnap undo`" in failure(notebook, "%gpusnap suspend")
+    finally:
+        busy.unlink()
+    assert notebook.run("%gpusnap undo\nprint(x)").endswith("1")

@@ -81,7 +81,7 @@ def _preferred(kernel: Kernel, operation: KernelOperation) -> str:
         elif snapshot.is_checkpoint and (named := next((each for each in snapshots if not each.automatic), None)):
             operation.warnings.append(f"This checkpoint is newer than {named.name!r}, the last that you saved.")
         return snapshot.name
-    undo = " `%gpusnap undo` goes back to a checkpoint." * bool(history.last)
+    undo = " `%gpusnap undo` goes back to a checkpoint." * bool(history.captured)
     if not undo and kernel.notebook and store.snapshots(kernel.notebook):
         undo = " `%gpusnap history` lists its checkpoints, which load by name."
     raise GpuSnapError(

@@ -100,7 +100,7 @@ def explain_refusal(kernel: Kernel, process: KernelProcess, refusal: checkpoint.
 
 def _way_back(kernel: Kernel) -> str:
     """To a kernel that can be saved: its own newest snapshot, or else its notebook's."""
-    if (last := kernel.history.last) and last.is_checkpoint:
+    if (last := kernel.history.captured) and last.is_checkpoint:
         return "To go back to the last checkpoint, run `%gpusnap undo`."
     own = [snapshot for snapshot in kernel.store.snapshots() if snapshot.lineage == kernel.lineage]
     for snapshot in own or (kernel.store.snapshots(kernel.notebook) if kernel.notebook else []):
