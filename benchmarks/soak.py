@@ -14,6 +14,7 @@ import psutil
 from jupyter_gpusnap.cli.scratch_server import Notebook, Server
 from jupyter_gpusnap.store.store import Store
 
+WARM_UP = 10  # cycles that are run before the first reading
 # Python's allocator and IPython's `In` grow a little with every cell.
 TOLERANCE = {"Memory (MB)": 0.1, "Snapshots (MB)": 0.1, "Store on disk (MB)": 0.1}
 
@@ -44,9 +45,8 @@ def reading(server: Server, store: Store) -> dict[str, float]:
 
 
 def soak(home: Path, kernels: int, cycles: int) -> bool:
-    warm_up = cycles // 2  # a supervisor's memory levels off after about 100
     # Every other load finds the temporary folder's path in use by the kernel that it replaces, and mounts its own.
-    cycles += (cycles - warm_up) % 2
+    cycles += (cycles - WARM_UP) % 2
     store = Store(home / "store")
     settings = {"store_dir": store.root, "save_on_exit": False, "checkpoints": "off"}
     server = Server(home, [f"--GpuSnapApp.{key}={value}" for key, value in settings.items()])
@@ -55,14 +55,14 @@ def soak(home: Path, kernels: int, cycles: int) -> bool:
         readings, started = [], time.monotonic()
         for notebook in notebooks.values():
             notebook.run("import os")
-        for count in (warm_up, cycles - warm_up):
+        for count in (WARM_UP, cycles - WARM_UP):
             with ThreadPoolExecutor(kernels) as pool:
                 list(pool.map(cycle, notebooks.values(), notebooks, [count] * kernels))
             readings.append(reading(server, store))
     finally:
         server.stop()
     print(f"\n{kernels} at once, {cycles} cycles each, no failure, {time.monotonic() - started:.0f} s\n")
-    print(f"| | After {warm_up} | After {cycles} |\n|---|---|---|")
+    print(f"| | After {WARM_UP} | After {cycles} |\n|---|---|---|")
     first, last = readings
     for row in first:
         print(f"| {row} | {first[row]:.0f} | {last[row]:.0f} |", flush=True)
@@ -76,7 +76,7 @@ def main() -> int:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         steady = soak(Path(home, "one"), 1, options.cycles)
-        steady &= soak(Path(home, "many"), options.kernels, max(2, options.cycles // options.kernels))
+        steady &= soak(Path(home, "many"), options.kernels, max(WARM_UP + 1, options.cycles // options.kernels))
     print("Nothing grew beyond its tolerance." if steady else "SOMETHING GREW.")
     return 0 if steady else 1
 

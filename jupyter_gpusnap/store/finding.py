@@ -81,11 +81,13 @@ class Removal:
                 "not_found", f"There is no snapshot named {word!r}.", "To remove one, give its own name."
             )
         holders = {name: store_with(store, name) for name in self.removed}
-        found = [holder.entry(name).name for name, holder in holders.items()]
+        listed = {holder: entries.addressable(holder.known()) for holder in {store, *holders.values()}}
+        found = [entries.find(listed[holder], name).name for name, holder in holders.items()]
         previous = {name + PREVIOUS for name in found}.difference(found)
-        older = [entry for entry in entries.addressable(store.known()) if entry.name in previous]
-        for holder in dict.fromkeys(holders.values()) if not dry_run else ():
-            holder.remove([name for name in holders if holders[name] is holder])
+        older = [entry for entry in listed[store] if entry.name in previous]
+        if not dry_run:
+            for holder in dict.fromkeys(holders.values()):
+                holder.remove([name for name in holders if holders[name] is holder])
         kept = [entries.name_apart(entry) for entry in older if entry.pinned]
         return Removal(found + [entry.name for entry in older if not entry.pinned], [*self.kept, *kept], dry_run)
 
