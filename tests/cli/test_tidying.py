@@ -43,6 +43,14 @@ def test_prune_by_age_spares_what_is_named_or_last_unless_told_and_always_what_i
     assert names(here) == {"pinned", "recent", "newest"} and not names(here.checkpoints())
 
 
+def test_prune_names_the_previous_versions_that_go_too(cli, here):
+    for name, days in (("a", 50), ("a", 40), ("b", 50), ("b", 1)):
+        put_aged(here, name, days)
+    for dry_run in (["--dry-run"], []):
+        assert cli(here, "prune", "--older-than", "30d", "--all", *dry_run).value["removed"] == ["a", "a~previous"]
+    assert names(here) == {"b"} and here.get("b~previous")
+
+
 def test_patterns(cli, here):
     for name in ("lr-1", "LR-2", "lr-[3]", "lr-4", "other"):
         put(here, name, os.urandom(9999), note="best" * (name == "other"), pinned=name == "lr-4")

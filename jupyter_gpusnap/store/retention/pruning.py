@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 
 from ...units import MIB
-from .. import notebooks
-from ..manifest import Snapshot
+from .. import entries, notebooks
+from ..manifest import PREVIOUS, Snapshot
 from ..store import Store
 from . import ranking
 
@@ -54,9 +54,11 @@ def prune_old(store: Store, seconds: float, everything: bool, dry_run: bool) -> 
     ]
     if everything:
         named = [each for each in old(store.snapshots()) if not (each.automatic or each.pinned or store.is_held(each))]
+        previous = {snapshot.name + PREVIOUS for snapshot in named}
+        older = [each for each in entries.addressable(store.known()) if each.name in previous and not each.pinned]
         if named and not dry_run:
             store.remove([snapshot.name for snapshot in named])
-        removed += named
+        removed += named + entries.readable(older)
     gone = {snapshot.id for snapshot in removed}
     return removed, [snapshot for snapshot in old(store.snapshots()) if snapshot.id not in gone]
 
