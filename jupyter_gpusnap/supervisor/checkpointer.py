@@ -84,7 +84,7 @@ class Checkpointer:
                 pass
             self._take(inside_cell=False)
             return
-        cells = [cell for cell in kernel.handover.running_cells() if cell.is_work] if kernel.router.ledger.sent else []
+        cells = kernel.handover.working_cells()
         age = time.monotonic() - min(cell.began for cell in cells) if cells else 0
         if age > budget.LONG_CELL_SECONDS - 2 * _TICK_SECONDS:
             kernel.handover.one_cell_at_a_time()  # or the next would begin before the checkpoint that it will be owed

@@ -112,7 +112,7 @@ def capture(
 
     volatile = [file for file in held if file.file.volatile]
     operation.step("keeping files", kept_files.kept_bytes(volatile))
-    files = tuple(kept_files.keep_files(draft, operation, volatile))
+    files = tuple(kept_files.keep_files(draft, operation, volatile, sync=False))
     temp = kept_files.keep_temp(draft, operation, process.temp, held, limit)
     saved = dataclasses.replace(saved, files=files, temp_entries=temp, linux=linux, isolation=isolation.name)
     steady = tuple(file for file in held if not file.file.volatile)

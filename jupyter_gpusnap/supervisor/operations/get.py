@@ -111,7 +111,7 @@ def get(kernel: Kernel, operation: KernelOperation, name: str, names: dict[str, 
 
 def _step(kernel: Kernel, operation: KernelOperation, line: str) -> CellRun | None:
     """So that `undo` takes it back."""
-    if any(cell.is_work for cell in kernel.handover.running_cells()):
+    if kernel.handover.working_cells():
         return None
     return CellRun(operation.cell.count, operation.cell.cell_id, line) if operation.cell else CellRun(first_line=line)
 

@@ -38,11 +38,11 @@ def kept_bytes(held: Sequence[OpenFile]) -> int:
     return sum(each.file.size for each in held if each.file.kept)
 
 
-def keep_files(draft: Draft, operation: KernelOperation, held: Sequence[OpenFile]) -> list[HeldFile]:
+def keep_files(draft: Draft, operation: KernelOperation, held: Sequence[OpenFile], *, sync: bool) -> list[HeldFile]:
     steady = _copy_sqlite_files(draft, held)
     sources = {each.file.kept: steady.get(each, each.path) for each in held if each.file.kept}
     libraries = [each.file.kept for each in held if each.file.kept and _is_library(each.file)]
-    draft.add(sources, operation, libraries, sync=not any(each.file.volatile for each in held))
+    draft.add(sources, operation, libraries, sync=sync)
     files, deadline = [], time.monotonic() + file_digests.BUDGET_SECONDS
     for each in sorted(held, key=lambda each: each.file.size):
         file = each.file

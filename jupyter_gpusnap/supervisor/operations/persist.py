@@ -49,7 +49,7 @@ def persist(
     kernel.store.follow(draft, captured.description.lineage)
     # Side by side, so that the store's disk is kept busy while libraries are read from another.
     with ThreadPoolExecutor(1) as pool:
-        steady = pool.submit(kept_files.keep_files, draft, operation, captured.steady_files)
+        steady = pool.submit(kept_files.keep_files, draft, operation, captured.steady_files, sync=True)
         _store_images(draft, operation, captured.images)
         saved = dataclasses.replace(captured.saved, files=(*captured.saved.files, *steady.result()))
     gpu_memory.wait(operation)

@@ -98,7 +98,7 @@ def _placed(kernel: Kernel, operation: KernelOperation, draft: Draft, captured: 
         described = dataclasses.replace(described, changed=changed)
     # The rest of a cell that asks for a load never runs here.
     ending = operation.cell if operation.verb == "load" else None
-    cells = [cell for cell in kernel.handover.running_cells() if cell.is_work and cell is not ending]
+    cells = [cell for cell in kernel.handover.working_cells() if cell is not ending]
     return history.note_capture(draft, described, captured.inventory, not cells and not described.running_cell)
 
 

@@ -75,6 +75,10 @@ class Handover:
     def running_cells(self) -> list[Request]:
         return self._loop.call(lambda: [c for c in self._router.ledger.running_cells() if c.started and not c.quiet])
 
+    def working_cells(self) -> list[Request]:
+        """Those that may change the kernel's state. Cheap enough to poll: an idle kernel's loop is not woken."""
+        return [cell for cell in self.running_cells() if cell.is_work] if self._router.ledger.sent else []
+
     def tell_running_cells(self, text: str) -> None:
         for cell in self.running_cells():
             self._loop.call(functools.partial(self._router.replies.tell, cell, text))
