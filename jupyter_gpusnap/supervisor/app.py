@@ -191,8 +191,8 @@ class Supervisor:
         if request.is_users_cell and not self._router.ran_code:
             crash_notices.at_first_cell(self._kernel, request)
 
-    def cell_failed(self, cell: Request, error: Message) -> None:
-        crash_notices.at_error(self._kernel, cell, error)
+    def advice_on(self, error: Message) -> str | None:
+        return crash_notices.advice_on(self._kernel, error)
 
     def cell_ended(self, cell: Request) -> None:
         self._checkpointer.cell_ended(cell)

@@ -15,8 +15,10 @@ from .relay.messages import Message
 # As PyTorch, CuPy, JAX and Numba word the errors after which every CUDA call fails.
 _FATAL_TO_CUDA = re.compile(
     "device-side assert triggered|an illegal (memory access|instruction) was encountered|unspecified launch failure"
-    "|CUDA error: misaligned address|cudaError(Assert|Illegal(Address|Instruction)|MisalignedAddress|LaunchFailure)"
-    "|CUDA_ERROR_(ASSERT|ILLEGAL_(ADDRESS|INSTRUCTION)|MISALIGNED_ADDRESS|LAUNCH_FAILED)"
+    "|CUDA error: (misaligned address|hardware stack error|invalid program counter)|global/shared address space"
+    "|the launch timed out and was terminated|cudaError(Assert|Illegal(Address|Instruction)|MisalignedAddress"
+    "|Launch(Failure|Timeout)|HardwareStackError|Invalid(Pc|AddressSpace))|CUDA_ERROR_(ASSERT|MISALIGNED_ADDRESS"
+    "|ILLEGAL_(ADDRESS|INSTRUCTION)|LAUNCH_(FAILED|TIMEOUT)|HARDWARE_STACK_ERROR|INVALID_(PC|ADDRESS_SPACE))"
 )
 # The GPU runs behind the program, so one of NVIDIA's libraries may be the first to notice. These have other causes too.
 _MAYBE_FATAL = re.compile(
@@ -24,6 +26,7 @@ _MAYBE_FATAL = re.compile(
     "|CUFFT_(EXEC_FAILED|INTERNAL_ERROR)"
 )
 _WAY_BACK = "`%gpusnap undo` gives a working GPU back."
+_ASSERT_IN_DISGUISE = "After a save or a checkpoint, the driver also reports a device-side assert in these words. "
 
 
 def at_exit(kernel: Kernel, loop: Loop, code: int) -> None:
@@ -49,15 +52,17 @@ def at_first_cell(kernel: Kernel, cell: Request) -> None:
         kernel.router.replies.tell(cell, _with_remedy(crash))
 
 
-def at_error(kernel: Kernel, cell: Request, error: Message) -> None:
+def advice_on(kernel: Kernel, error: Message) -> str | None:
     """On the loop."""
     if not kernel.history.captured:  # an undo waits for one that is on its way to the disk
-        return
-    said, tell = str(error.content.get("evalue"))[:10_000], kernel.router.replies.tell
+        return None
+    said = str(error.content.get("evalue"))[:10_000]
     if _FATAL_TO_CUDA.search(said):
-        tell(cell, f"After this error the kernel cannot use the GPU again. {_WAY_BACK}")
-    elif _MAYBE_FATAL.search(said):
-        tell(cell, f"This error often hides a device-side assert, which ends all use of the GPU. If so, {_WAY_BACK}")
+        aside = _ASSERT_IN_DISGUISE if re.search("illegal.instruction", said, re.IGNORECASE) else ""
+        return f"{aside}After this error the kernel cannot use the GPU again. {_WAY_BACK}"
+    if _MAYBE_FATAL.search(said):
+        return f"This error often hides a device-side assert, which ends all use of the GPU. If so, {_WAY_BACK}"
+    return None
 
 
 def _with_remedy(crash: Crash) -> str:

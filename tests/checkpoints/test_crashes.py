@@ -3,6 +3,8 @@
 import re
 import signal
 
+import pytest
+
 from support.api import failure, post, start_cell, state
 from support.checkpoints import QUICK_RESTARTS, crash, history, restarted, settled
 from support.faults import FakeGpu, busy_disk, hurry_checkpoints
@@ -102,11 +104,25 @@ def test_only_an_error_that_may_have_ended_the_gpu_names_the_way_back(site):
 
     notebook = site.start().open("a.ipynb")
     notebook.run("%gpusnap save a")
-    assert "cannot use the GPU again" in told("CUDA error: an illegal memory access was encountered")
+    for error in ("CUDA error: an illegal memory access was encountered", "cudaErrorInvalidPc", "CUDA_ERROR_ASSERT"):
+        assert told(error).startswith("gpusnap: After this error the kernel cannot use the GPU again")
     for error in ("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED", "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"):
         assert "If so, `%gpusnap undo` gives a working GPU back" in told(error)
     for error in ("CUDA out of memory.", "CUDA error: CUBLAS_STATUS_INVALID_VALUE when calling"):
         assert told(error) == ""
+
+
+@pytest.mark.parametrize("flood", ["print('x' * 10**5, flush=True)", "for _ in range(100): display(0)"])
+def test_the_way_back_gets_past_the_servers_limit_on_output(site, flood):
+    """A device-side assert prints a line for each of thousands of threads."""
+    limits = ("rate_limit_window=600", "iopub_data_rate_limit=1000", "iopub_msg_rate_limit=1")
+    notebook = site.start(*QUICK_RESTARTS, *(f"--ZMQChannelsWebsocketConnection.{each}" for each in limits)).open("a")
+    notebook.run(f"import os\ndef flood():\n  for _ in range(7):\n    {flood}\n%gpusnap save a")
+    failed = notebook.wait(notebook.submit("flood(); raise RuntimeError('an illegal instruction was encountered')"))
+    assert "rate exceeded" in failed.text and "gives a working GPU back" in failed.text
+    assert "reports a device-side assert" in failed.text
+    assert [each["content"]["ename"] for each in failed.outputs if "ename" in each["content"]] == ["RuntimeError"]
+    assert "`%gpusnap load` brings that back" in crash(notebook, "flood(); __import__('time').sleep(0.5); os.abort()")
 
 
 def test_the_way_back_is_named_while_the_first_checkpoint_is_being_stored(site):

@@ -16,6 +16,7 @@ from .messages import Message
 # VS Code has no session to name a kernel's notebook, but sets this variable as the kernel starts.
 _VS_CODE_NOTEBOOK = re.compile(r'^__vsc_ipynb_file__ = "(/[^\0\n]*)"$', re.MULTILINE)
 _REPLAYED_CODE = 500
+_FLOOD_MESSAGES, _FLOOD_BYTES = 300, 300_000  # a tenth of the server's default limits
 
 
 class Replies:
@@ -96,7 +97,7 @@ class Replies:
                 return {**response, "command": "debugInfo", "body": self._debug_info}
         return None
 
-    def status(self, state: str, parent: Message) -> None:
+    def status(self, state: str, parent: Message | None) -> None:
         self._clients.announce("status", {"execution_state": state}, parent)
 
     def begin(self, request: Request) -> None:
@@ -144,7 +145,14 @@ class Replies:
         cell.transcript.add(kind, message)
         self._clients.publish(message, [kind.encode()])
 
+    def end_flood(self, cell: Request) -> None:
+        """Past its rate limits, the server drops all output until it sees an idle status."""
+        if cell.transcript.messages > _FLOOD_MESSAGES or cell.transcript.bytes > _FLOOD_BYTES:
+            for state in ("idle", "busy"):
+                self.status(state, None)
+
     def tell(self, cell: Request, text: str) -> None:
+        self.end_flood(cell)
         self.output(cell, "stream", {"name": "stderr", "text": f"gpusnap: {text}\n"})
 
     def show(self, cell: Request, outcome: dict[str, Any]) -> None:

@@ -36,7 +36,7 @@ class Owner(Protocol):
 
     def is_asleep(self) -> bool: ...
     def work_began(self, request: Request) -> None: ...
-    def cell_failed(self, cell: Request, error: Message) -> None: ...
+    def advice_on(self, error: Message) -> str | None: ...
     def cell_ended(self, cell: Request) -> None: ...
     def holds_back(self, cell: Request) -> bool: ...
     def wake(self, cell: Request | None) -> None: ...
@@ -226,10 +226,12 @@ class Router:
         # A request that takes a count of its own must say so, or the cell would keep the replaced kernel's.
         repeats_input = stands_for_another and kind == "execute_input" and not request.is_users_cell
         unwanted = ("status", "error") if request.quiet else ("execute_input",) if repeats_input else ()
-        if kind not in unwanted and not (stands_for_another and kind == "status" and not idle):
+        if kind == "error" and request.is_cell and not request.quiet and (advice := self._owner.advice_on(message)):
+            self.replies.end_flood(request)  # a device-side assert prints a line for each of its threads
             self.clients.publish(message, message.idents)
-        if kind == "error" and request.is_cell and not request.quiet:
-            self._owner.cell_failed(request, message)
+            self.replies.tell(request, advice)
+        elif kind not in unwanted and not (stands_for_another and kind == "status" and not idle):
+            self.clients.publish(message, message.idents)
         if idle:
             request.idle = True
             self._settle(request)

@@ -28,15 +28,18 @@ class Transcript:
     def __init__(self, earlier: Outputs | None = None) -> None:
         self._shown = list(earlier.shown) if earlier else []
         self._truncated = bool(earlier and earlier.truncated)
+        self.messages = self.bytes = 0  # all that have passed, whether kept or not
         self._unread: list[Message] = []
         self._unread_bytes = 0
         self._clear_at_next = False
         self._captors: set[str] = set()  # Output widgets, which take what the cell shows inside `with widget:`
 
     def add(self, kind: str, message: Message) -> None:
+        size = sum(map(len, message.parts))
+        self.messages, self.bytes = self.messages + 1, self.bytes + size
         if kind in _KEPT or (kind == "comm_msg" and b'"msg_id"' in bytes(message.parts[3][:256])):
             self._unread.append(message)
-            self._unread_bytes += sum(map(len, message.parts))
+            self._unread_bytes += size
             if self._unread_bytes > LIMIT:
                 self.outputs()
 
