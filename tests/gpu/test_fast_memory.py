@@ -101,6 +101,20 @@ def test_a_childs_memory_takes_the_fast_path_too(site):
     assert len(set(pieces_of(site, "two", "gpu")) - set(pieces_of(site, "one", "gpu"))) < 4
 
 
+@pytest.mark.whole_gpu
+def test_what_jax_reserves_in_a_child_is_not_stored(site):
+    notebook = site.start().open("a.ipynb")
+    notebook.run(FakeGpu.CHILD)
+    notebook.run("in_child('import jax; data = jax.random.normal(jax.random.key(0), (2**20,))')")
+    read = "print(in_child('result = float(data.sum())'))"
+    expected = notebook.run(read)
+    notebook.run("%gpusnap save one\nin_child('data = data * 0')")
+    for line in ("load one", "suspend"):
+        notebook.run(f"%gpusnap {line}")
+        assert notebook.run(read) == expected and on_fast_path(notebook) >= GIB
+    assert 0 < stored_gpu_bytes(site, "one") < GIB
+
+
 def test_a_save_in_the_middle_of_a_capture_spoils_nothing(site):
     notebook = site.start().open("a.ipynb")
     notebook.run(f"{CUPY}\ndata, stream = zeros(2**24), xp.cuda.Stream(non_blocking=True); data += 1")
