@@ -122,6 +122,7 @@ def test_the_way_back_gets_past_the_servers_limit_on_output(site, flood):
     assert "rate exceeded" in failed.text and "gives a working GPU back" in failed.text
     assert "reports a device-side assert" in failed.text
     assert [each["content"]["ename"] for each in failed.outputs if "ename" in each["content"]] == ["RuntimeError"]
+    wait_for(lambda: notebook.server.call("GET", f"api/kernels/{notebook.kernel_id}")["execution_state"] == "idle")
     assert "`%gpusnap load` brings that back" in crash(notebook, "flood(); __import__('time').sleep(0.5); os.abort()")
 
 

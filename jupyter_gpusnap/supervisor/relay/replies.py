@@ -147,7 +147,8 @@ class Replies:
 
     def end_flood(self, cell: Request) -> None:
         """Past its rate limits, the server drops all output until it sees an idle status."""
-        if cell.transcript.messages > _FLOOD_MESSAGES or cell.transcript.bytes > _FLOOD_BYTES:
+        floods = cell.transcript.messages > _FLOOD_MESSAGES or cell.transcript.bytes > _FLOOD_BYTES
+        if floods and not cell.idle:  # or the kernel would look busy from now on
             for state in ("idle", "busy"):
                 self.status(state, None)
 
