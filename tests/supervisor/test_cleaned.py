@@ -50,6 +50,29 @@ def test_a_kernel_outlasts_a_cleaning_of_the_temporary_folder(any_site):
     wait_for(lambda: not [name for name in private_folders(site.temp) if "-run-" in name])
 
 
+# The supervisor has made its new socket, and the kernel has yet to find it.
+AS_IT_RECONNECTS = """
+import pathlib, shutil, zmq
+def connect(socket, address):
+    zmq.Socket.connect = plain
+    for path in pathlib.Path({!r}).iterdir(): shutil.rmtree(path, ignore_errors=True)
+    return plain(socket, address)
+plain, zmq.Socket.connect = zmq.Socket.connect, connect
+"""
+
+
+@pytest.mark.parametrize("any_site", [*users.KINDS, "namespaced"], indirect=True)
+def test_a_cleaning_does_not_cut_off_a_kernel_that_is_being_reconnected(any_site):
+    site = any_site
+    notebook = site.start().open("a.ipynb")
+    unharmed = remember(notebook)
+    # The load brings the cleaner back, as it was saved too.
+    for cell in ("{}%gpusnap save one", "%gpusnap load one", "{}%gpusnap save two", "{}%gpusnap hibernate"):
+        notebook.run(cell.format(AS_IT_RECONNECTS.format(str(site.temp))), timeout=60)
+        assert notebook.run("print(zmq.Socket.connect is plain)", timeout=60) == "True"
+    unharmed()
+
+
 def test_a_store_that_is_deleted_costs_only_a_hibernated_kernel_and_says_so(site):
     notebook = site.start("--GpuSnapApp.checkpoints=every-cell").open("a.ipynb")
     unharmed = remember(notebook)

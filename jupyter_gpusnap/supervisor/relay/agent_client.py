@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,6 +14,7 @@ from typing import Any
 import zmq
 
 from ...agent import wire
+from ...errors import GpuSnapError
 from ..process import PORTS, KernelProcess
 from .clients import send
 from .loop import Loop
@@ -20,6 +23,7 @@ from .messages import Message, Signer
 _BURST = 64
 # In a flood of output, waking for each message would cost more than passing it on.
 _FLOOD, _GATHER_SECONDS = 16, 0.003
+_MEND_SECONDS = 0.5
 
 
 class AgentFailed(Exception):
@@ -39,7 +43,8 @@ class AgentClient:
         self._context.reconnect_ivl = 10
         self._context.sndhwm = self._context.rcvhwm = 0
         self._outbox = self._context.socket(zmq.PULL)
-        self._outbox.bind(f"ipc://{os.path.join(process.folder, wire.OUTBOX)}")
+        self._outbox_path = os.path.join(process.folder, wire.OUTBOX)
+        self._outbox.bind(f"ipc://{self._outbox_path}")
         self._inbox = self._connect(zmq.PUSH, os.path.join(process.folder, wire.INBOX))
         self._channels = {
             channel: self._connect(zmq.DEALER, f"{process.socket_prefix}-{PORTS[channel]}")
@@ -51,6 +56,26 @@ class AgentClient:
         self._early: list[list[bytes]] = []
         self._deliver: Callable[[list[bytes]], None] = self._early.append
         loop.watch(self._outbox, self._receive, busy=True)
+        self._has_met = False
+        self._mend_later()
+
+    def _mend_later(self) -> None:
+        self._timer = threading.Timer(_MEND_SECONDS, self._loop.post, [self._mend])
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _mend(self) -> None:
+        """Until the agent has answered, a cleaner of the temporary folder can remove the names by which both meet.
+
+        The outbox is bound anew: a link through /proc would lead nowhere in a kernel with a pid namespace.
+        """
+        if self._has_met or self._outbox.closed:
+            return
+        self._mend_later()
+        with contextlib.suppress(OSError, GpuSnapError, zmq.ZMQError):  # the cleaner may still be at work
+            self.process.mend_folders()
+            if not os.path.exists(self._outbox_path):
+                self._outbox.bind(f"ipc://{self._outbox_path}")
 
     def _connect(self, kind: int, path: str) -> zmq.Socket[bytes]:
         socket = self._context.socket(kind)
@@ -85,6 +110,9 @@ class AgentClient:
         return future
 
     def _receive(self) -> None:
+        if not self._has_met:
+            self._has_met = True
+            self._timer.cancel()
         for _ in range(_BURST):
             try:
                 packet = wire.unpack(self._outbox.recv(zmq.DONTWAIT))
@@ -110,6 +138,7 @@ class AgentClient:
             future.set_result(note["result"])
 
     def close(self) -> None:
+        self._timer.cancel()
         self._loop.forget(self._outbox)
         self._loop.forget(self._channels["shell"])
         self._context.destroy(0)
