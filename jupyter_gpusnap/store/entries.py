@@ -91,6 +91,12 @@ def addressable(entries: list[Entry]) -> list[Entry]:
     return found
 
 
+def previous_versions(addressed: list[Entry], names: list[str]) -> list[Entry]:
+    """Those of `names`, from the result of `addressable`, unless they are among `names` themselves."""
+    wanted = {name + manifest.PREVIOUS for name in names}.difference(names)
+    return [entry for entry in addressed if entry.name in wanted]
+
+
 def renamed(entry: Entry, name: str) -> Entry:
     content = dataclasses.replace(entry.content, name=name) if isinstance(entry.content, Snapshot) else entry.content
     return dataclasses.replace(entry, name=name, content=content)

@@ -83,8 +83,7 @@ class Removal:
         holders = {name: store_with(store, name) for name in self.removed}
         listed = {holder: entries.addressable(holder.known()) for holder in {store, *holders.values()}}
         found = [entries.find(listed[holder], name).name for name, holder in holders.items()]
-        previous = {name + PREVIOUS for name in found}.difference(found)
-        older = [entry for entry in listed[store] if entry.name in previous]
+        older = entries.previous_versions(listed[store], found)
         if not dry_run:
             for holder in dict.fromkeys(holders.values()):
                 holder.remove([name for name in holders if holders[name] is holder])

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 from ...units import MIB
 from .. import entries, notebooks
-from ..manifest import PREVIOUS, Snapshot
+from ..manifest import Snapshot
 from ..store import Store
 from . import ranking
 
@@ -54,11 +54,11 @@ def prune_old(store: Store, seconds: float, everything: bool, dry_run: bool) -> 
     ]
     if everything:
         named = [each for each in old(store.snapshots()) if not (each.automatic or each.pinned or store.is_held(each))]
-        previous = {snapshot.name + PREVIOUS for snapshot in named}
-        older = [each for each in entries.addressable(store.known()) if each.name in previous and not each.pinned]
+        names = [snapshot.name for snapshot in named]
+        older = entries.previous_versions(entries.addressable(store.known()), names)
         if named and not dry_run:
-            store.remove([snapshot.name for snapshot in named])
-        removed += named + entries.readable(older)
+            store.remove(names)
+        removed += named + entries.readable(each for each in older if not each.pinned)
     gone = {snapshot.id for snapshot in removed}
     return removed, [snapshot for snapshot in old(store.snapshots()) if snapshot.id not in gone]
 
