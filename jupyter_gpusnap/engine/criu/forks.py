@@ -23,7 +23,9 @@ Piece = tuple[str, int]  # a digest of its bytes, and their number
 _PRIVATE = 1 << 6 | 1 << 9  # VMA_FILE_PRIVATE and VMA_ANON_PRIVATE in CRIU's image.h
 _MAP_GROWSDOWN, _MAP_HUGETLB = 0x100, 0x40000
 _WORTH_A_CUT = 2**20
-_SAMPLES = 4
+# Changes cluster in a heap, and an error counts once for each fork, so a few pieces would not do.
+_SAMPLES = 32
+_CACHED_PIECES = 8
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Forks:
     """`stored` has the pieces of each image, and `read` gives a piece's bytes."""
 
     def __init__(self, stored: Mapping[str, Sequence[Piece]], read: Callable[[Piece], bytes]) -> None:
-        self._stored, self._read = stored, functools.lru_cache(2 * _SAMPLES)(read)
+        self._stored, self._read = stored, functools.lru_cache(_CACHED_PIECES)(read)
         self._runs = functools.cache(self._find_runs)
         self._tree = [e for e in images.parse(self._image("pstree.img"), "Process") if f"mm-{e.pid}.img" in stored]
         self._memory = {e.pid: images.parse(self._image(f"mm-{e.pid}.img"), "Memory")[0] for e in self._tree}
@@ -59,13 +61,12 @@ class Forks:
         names = (name for name in self._stored if pages.is_pages_file(name) or name.startswith("ghost-file-"))
         shared = sum(size for name in names for _, size in self._stored[name]) - private + named_shared
         repeated = min(counted - private - shared, (len(self._tree) - 1) * shared)
-        sizes = ((each, self._equal_bytes(each)) for each in self._overlaps())
-        shared_again = sum(size for each, size in sizes if each.same_bounds or size >= _WORTH_A_CUT)
+        shared_again = sum(sum(self._equal_bytes(each)) for each in self._overlaps() if self._is_shared_again(each))
         return counted - shared_again - max(0, repeated)
 
     def align(self, folder: Path) -> None:
         """Edits a private copy of the images."""
-        links = [o for o in self._overlaps() if o.can_cut and (o.same_bounds or self._equal_bytes(o) >= _WORTH_A_CUT)]
+        links = [each for each in self._overlaps() if each.can_cut and self._is_shared_again(each)]
         cuts: dict[int, set[int]] = collections.defaultdict(set)
         if all(link.same_bounds for link in links):
             return
@@ -103,26 +104,27 @@ class Forks:
                         found.append(_Overlap(entry.ppid, entry.pid, start, end, same, can_cut))
         return iter(sorted(found, key=lambda overlap: overlap.start))
 
-    def _equal_bytes(self, overlap: _Overlap) -> int:
-        """Pieces with one digest are not read. Of the others, a few stand for all."""
-        if not overlap.same_bounds and overlap.end - overlap.start < _WORTH_A_CUT:
-            return 0
-        equal, unknown = 0, collections.defaultdict(list)
+    def _is_shared_again(self, overlap: _Overlap) -> bool:
+        if overlap.same_bounds or overlap.end - overlap.start < _WORTH_A_CUT:
+            return overlap.same_bounds
+        return any(so_far >= _WORTH_A_CUT for so_far in itertools.accumulate(self._equal_bytes(overlap)))
+
+    def _equal_bytes(self, overlap: _Overlap) -> Iterator[int]:
+        """In parts. Pieces with one digest come first, and are not read. Of the others, a sample stands for all."""
+        unknown = collections.defaultdict(list)
         for own in _within(self._runs(overlap.child), overlap.start, overlap.end):
             start, end = max(own.start, overlap.start), min(own.end, overlap.end)
             for other in _within(self._runs(overlap.parent), start, end):
                 common = range(max(start, other.start), min(end, other.end), mmap.PAGESIZE)
                 if (own.piece, own.shift) == (other.piece, other.shift):
-                    equal += len(common)
+                    yield len(common) * mmap.PAGESIZE
                 else:
                     unknown[own.piece, own.shift].append((own, other, common))
         groups = list(unknown.values())
         sample = [each for group in groups[:: -(-len(groups) // _SAMPLES) or 1] for each in group]
-        if sample:
-            found = sum(self._page(own, at) == self._page(other, at) for own, other, common in sample for at in common)
-            total = sum(len(common) for group in groups for _, _, common in group)
-            equal += total * found // sum(len(common) for _, _, common in sample)
-        return equal * mmap.PAGESIZE
+        total, sampled = (sum(len(common) for *_, common in some) for some in (itertools.chain(*groups), sample))
+        for own, other, common in sample:
+            yield sum(self._page(own, at) == self._page(other, at) for at in common) * mmap.PAGESIZE * total // sampled
 
     def _page(self, run: _Run, address: int) -> bytes:
         return self._read(run.piece)[address - run.shift : address - run.shift + mmap.PAGESIZE]
