@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import GpuSnapError
 from ..units import format_size
 from .criu import command
-from .cuda import checkpoint, cuda_state
+from .cuda import checkpoint, cuda_state, fatal_errors
 from .cuda.nvml import Gpu
 from .files import deleted_files
 from .isolation.kinds import Isolation
 from .linux import procfs, sandboxes
-
-# Errors after which every call in a context fails, by a part of their names or descriptions. Which one the lock
-# answers with tells nothing: after an assert, it is sometimes an illegal instruction.
-_FATAL = re.compile(
-    "ASSERT|ILLEGAL_(ADD|MEM|INS)|MISALIGNED|ADDRESS_SPACE|INVALID_PC|STACK_ERROR|LAUNCH_(FAIL|TIME)|ECC"
-)
 
 # Says who holds a descriptor: "variable `f`", "child process 12 (`sleep 9`)" or "the kernel".
 Holder = Callable[[int, int | None], str]
@@ -93,7 +86,8 @@ def in_memory(pid: int, holder: Holder, unsaveable: dict[str, int]) -> list[Obst
 
 
 def is_fatal(refusal: checkpoint.LockRefused) -> bool:
-    return bool(_FATAL.search(checkpoint.name_of(refusal.answer)))
+    """Which of them the lock answers with tells nothing: after an assert, it is sometimes an illegal instruction."""
+    return fatal_errors.named_in(str(refusal.answer)) or "ECC" in checkpoint.name_of(refusal.answer)
 
 
 def behind(refusal: checkpoint.LockRefused, who: str, way_back: str) -> Obstacle | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 
+from ..engine.cuda import fatal_errors
 from ..store.endings import Crash
 from . import crashes
 from .kernel import Kernel
@@ -12,14 +13,6 @@ from .relay.ledger import Request
 from .relay.loop import Loop
 from .relay.messages import Message
 
-# As PyTorch, CuPy, JAX and Numba word the errors after which every CUDA call fails.
-_FATAL_TO_CUDA = re.compile(
-    "device-side assert triggered|an illegal (memory access|instruction) was encountered|unspecified launch failure"
-    "|CUDA error: (misaligned address|hardware stack error|invalid program counter)|global/shared address space"
-    "|the launch timed out and was terminated|cudaError(Assert|Illegal(Address|Instruction)|MisalignedAddress"
-    "|Launch(Failure|Timeout)|HardwareStackError|Invalid(Pc|AddressSpace))|CUDA_ERROR_(ASSERT|MISALIGNED_ADDRESS"
-    "|ILLEGAL_(ADDRESS|INSTRUCTION)|LAUNCH_(FAILED|TIMEOUT)|HARDWARE_STACK_ERROR|INVALID_(PC|ADDRESS_SPACE))"
-)
 # The GPU runs behind the program, so one of NVIDIA's libraries may be the first to notice. These have other causes too.
 _MAYBE_FATAL = re.compile(
     "CU(BLAS|DNN|RAND|SOLVER|SPARSE)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|LAUNCH_FAILURE|MAPPING_ERROR|NOT_INIT)"
@@ -57,7 +50,7 @@ def advice_on(kernel: Kernel, error: Message) -> str | None:
     if not kernel.history.captured:  # an undo waits for one that is on its way to the disk
         return None
     said = str(error.content.get("evalue"))[:10_000]
-    if _FATAL_TO_CUDA.search(said):
+    if "cuda" in said.lower() and fatal_errors.named_in(said):
         aside = _ASSERT_IN_DISGUISE if re.search("illegal.instruction", said, re.IGNORECASE) else ""
         return f"{aside}After this error the kernel cannot use the GPU again. {_WAY_BACK}"
     if _MAYBE_FATAL.search(said):

@@ -130,7 +130,7 @@ def test_on_a_gpu_none_is_risked_and_undo_gives_a_working_gpu_back(site):
     # The dead kernel cannot be moved off the GPU, which has no room for two.
     gpu.fail_always("Lock", 710)
     gpu.set(lists="one fits")
-    failed = notebook.wait(notebook.submit("del secret; raise RuntimeError('device-side assert triggered')"))
+    failed = notebook.wait(notebook.submit("del secret; raise RuntimeError('CUDA_ERROR_ASSERT')"))
     assert "`%gpusnap undo` gives a working GPU back" in failed.text
     wait_for(lambda: "context of the kernel is dead" in why(notebook))
     assert "could not be kept" not in notebook.run("%gpusnap undo")

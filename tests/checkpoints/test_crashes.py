@@ -108,7 +108,7 @@ def test_only_an_error_that_may_have_ended_the_gpu_names_the_way_back(site):
         assert told(error).startswith("gpusnap: After this error the kernel cannot use the GPU again")
     for error in ("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED", "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"):
         assert "If so, `%gpusnap undo` gives a working GPU back" in told(error)
-    for error in ("CUDA out of memory.", "CUDA error: CUBLAS_STATUS_INVALID_VALUE when calling"):
+    for error in ("CUDA out of memory.", "CUDA error: CUBLAS_STATUS_INVALID_VALUE when calling", "misaligned address"):
         assert told(error) == ""
 
 
@@ -118,7 +118,7 @@ def test_the_way_back_gets_past_the_servers_limit_on_output(site, flood):
     limits = ("rate_limit_window=600", "iopub_data_rate_limit=1000", "iopub_msg_rate_limit=1")
     notebook = site.start(*QUICK_RESTARTS, *(f"--ZMQChannelsWebsocketConnection.{each}" for each in limits)).open("a")
     notebook.run(f"import os\ndef flood():\n  for _ in range(7):\n    {flood}\n%gpusnap save a")
-    failed = notebook.wait(notebook.submit("flood(); raise RuntimeError('an illegal instruction was encountered')"))
+    failed = notebook.wait(notebook.submit("flood(); raise RuntimeError('CUDA error: an illegal instruction')"))
     assert "rate exceeded" in failed.text and "gives a working GPU back" in failed.text
     assert "reports a device-side assert" in failed.text
     assert [each["content"]["ename"] for each in failed.outputs if "ename" in each["content"]] == ["RuntimeError"]
@@ -137,7 +137,7 @@ def test_the_way_back_is_named_while_the_first_checkpoint_is_being_stored(site):
         notebook.run(f"{FakeGpu.USE}\nx = 1")
         notebook.run("# It waits for the capture.")
         gpu.fail_always("Lock", 710)
-        failed = notebook.wait(notebook.submit("x = 2; raise RuntimeError('device-side assert triggered')"))
+        failed = notebook.wait(notebook.submit("x = 2; raise RuntimeError('CUDA_ERROR_ASSERT')"))
         assert "gives a working GPU back" in failed.text
         assert "run `%gpusnap undo`" in failure(notebook, "%gpusnap suspend")
     finally:
