@@ -54,7 +54,7 @@ class Draft:
         self._earlier.append(earlier)
 
     def add(
-        self, paths: Mapping[str, str], operation: Operation, libraries: Collection[str] = (), sync: bool = False
+        self, paths: Mapping[str, str], operation: Operation, libraries: Collection[str] = (), *, sync: bool
     ) -> None:
         """Store files under these names. Those among `libraries` are not read if their times show no change.
 

@@ -66,7 +66,7 @@ def put_memory(store, name, data, parent="", libraries=(), **fields):
         store.follow(draft, fields.get("lineage", ""))
         fill_memory(draft, data)
         paths = {path.name: str(path) for path in libraries}
-        draft.add(paths, Operation(), paths)
+        draft.add(paths, Operation(), paths, sync=False)
         return store.commit(draft, Snapshot(name, **fields), {}, force=True)
 
 

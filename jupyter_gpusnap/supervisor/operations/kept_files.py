@@ -90,7 +90,7 @@ def keep_temp(
     draft: Draft, operation: KernelOperation, temp: TempFolder, held: Sequence[OpenFile], limit: int
 ) -> tuple[TempEntry, ...]:
     entries = temp_folders.list_temp(temp.backing, limit, {os.path.relpath(each.file.path, temp.path) for each in held})
-    draft.add({e.kept: temp_folders.real_path(temp.backing, e.path) for e in entries if e.kept}, operation)
+    draft.add({e.kept: temp_folders.real_path(temp.backing, e.path) for e in entries if e.kept}, operation, sync=False)
     operation.warnings += [
         f"The temporary file {temp.path}/{entry.path} is too large to keep in the snapshot."
         for entry in entries

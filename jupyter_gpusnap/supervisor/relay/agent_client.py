@@ -56,7 +56,7 @@ class AgentClient:
         self._early: list[list[bytes]] = []
         self._deliver: Callable[[list[bytes]], None] = self._early.append
         loop.watch(self._outbox, self._receive, busy=True)
-        self._has_met = False
+        self._has_met = False  # cancelling the timer does not take back a call that it has posted
         self._mend_later()
 
     def _mend_later(self) -> None:

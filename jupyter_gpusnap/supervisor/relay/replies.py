@@ -145,15 +145,18 @@ class Replies:
         cell.transcript.add(kind, message)
         self._clients.publish(message, [kind.encode()])
 
-    def end_flood(self, cell: Request) -> None:
+    def _end_flood(self, cell: Request) -> None:
         """Past its rate limits, the server drops all output until it sees an idle status."""
         floods = cell.transcript.messages > _FLOOD_MESSAGES or cell.transcript.bytes > _FLOOD_BYTES
         if floods and not cell.idle:  # or the kernel would look busy from now on
             for state in ("idle", "busy"):
                 self.status(state, None)
 
-    def tell(self, cell: Request, text: str) -> None:
-        self.end_flood(cell)
+    def tell(self, cell: Request, text: str, about: Message | None = None) -> None:
+        """`about` is the kernel's own message, which goes first. Both get through, whatever the cell has printed."""
+        self._end_flood(cell)
+        if about:
+            self._clients.publish(about, about.idents)
         self.output(cell, "stream", {"name": "stderr", "text": f"gpusnap: {text}\n"})
 
     def show(self, cell: Request, outcome: dict[str, Any]) -> None:

@@ -227,9 +227,7 @@ class Router:
         repeats_input = stands_for_another and kind == "execute_input" and not request.is_users_cell
         unwanted = ("status", "error") if request.quiet else ("execute_input",) if repeats_input else ()
         if kind == "error" and request.is_cell and not request.quiet and (advice := self._owner.advice_on(message)):
-            self.replies.end_flood(request)  # a device-side assert prints a line for each of its threads
-            self.clients.publish(message, message.idents)
-            self.replies.tell(request, advice)
+            self.replies.tell(request, advice, about=message)
         elif kind not in unwanted and not (stands_for_another and kind == "status" and not idle):
             self.clients.publish(message, message.idents)
         if idle:
