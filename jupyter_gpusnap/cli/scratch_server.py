@@ -47,16 +47,7 @@ class Server:
         argv.append("--ServerApp.websocket_ping_interval=0")  # a Notebook answers pings only while it reads
         if not any("remote_url" in arg for arg in args):
             argv.append("--GpuSnapApp.remote_url=")  # scratch snapshots must not replace the user's there
-        with open(self.log_path, "ab") as log:
-            self.process = subprocess.Popen(
-                [*argv, f"--ServerApp.root_dir={self.root}", *args],
-                env=env,
-                cwd=home,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                **popen,
-            )
+        self.process = self._start([*argv, f"--ServerApp.root_dir={self.root}", *args], env, home, **popen)
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         deadline = time.monotonic() + _START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
@@ -69,6 +60,10 @@ class Server:
         self.stop(signal.SIGKILL)
         tail = "\n".join(self.log_path.read_text().splitlines()[-10:])
         raise GpuSnapError("host_cannot", f"The Jupyter server did not start:\n{tail}", "Check `jupyter server`.")
+
+    def _start(self, argv: list[str], env: Mapping[str, str], home: Path, **popen: Any) -> subprocess.Popen[bytes]:
+        with open(self.log_path, "ab") as log:
+            return subprocess.Popen(argv, env=env, cwd=home, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **popen)
 
     def request(self, method: str, path: str, body: Any = None, token: bool = True) -> tuple[int, Any]:
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()

@@ -18,12 +18,11 @@ class SiteSpawner(SimpleLocalProcessSpawner):
 
     def make_preexec_fn(self, name):
         site = plan["sites"][name]
-        enter = users.entering("ordinary", Path(site["home"]), site["uid"])
 
         def before_exec():
             os.chdir(Path(site["home"], "root"))
             if users.AM_ROOT:
-                enter()
+                users.enter("ordinary", Path(site["home"]), site["uid"])
 
         return before_exec
 

@@ -16,7 +16,7 @@ import psutil
 from jupyter_gpusnap.cli.scratch_server import Server
 from jupyter_gpusnap.store.store import Store
 
-from support import users
+from support import forked_server, users
 from support.host import alive, processes_of, send, wait_for
 
 # The suite starts some two hundred servers. This makes each start three times as fast.
@@ -61,10 +61,13 @@ class Site:
 
     def start(self, *args, env=None, save_on_exit=False, **popen):
         args = [f"--GpuSnapApp.save_on_exit={save_on_exit}", *args]
-        self._servers.append(
-            Server(self.home, args, {**self.env, **(env or {})}, preexec_fn=self._before_exec, **popen)
-        )
-        return self._servers[-1]
+        # Supervisors read their server's /proc/PID/environ, which a fork cannot change.
+        if env or popen or not forked_server.can_stand_in(self.env, self.enter):
+            server = Server(self.home, args, {**self.env, **(env or {})}, preexec_fn=self._before_exec, **popen)
+        else:
+            server = forked_server.ForkedServer(self.home, args, self.env, enter=self.enter)
+        self._servers.append(server)
+        return server
 
     def cli(self, *args, env=None):
         argv = [sys.executable, "-m", "jupyter_gpusnap.cli.main", *map(str, args)]

@@ -1,5 +1,6 @@
 """Runs a site's programs as different kinds of user. Where the tests are not root, each is that user."""
 
+import functools
 import os
 import shutil
 import stat
@@ -36,7 +37,7 @@ def prepare(kind, site):
         (site.home / "config").mkdir()
         (site.home / "config/jupyter_config.json").write_text('{"GpuSnapApp": {"isolation": "User_Namespace"}}')
     if kind == "self" or not AM_ROOT:
-        return confinement.enter if kind == "confined" else None
+        return functools.partial(confinement.enter) if kind == "confined" else None
     (site.home / "shm").mkdir()
     (site.home / "shm").chmod(0o1777)
     if kind != "root":
@@ -50,24 +51,21 @@ def prepare(kind, site):
         site.env |= {"JUPYTER_GPUSNAP_CRIU": str(own / "criu"), "HOME": str(site.home), "USER": "ordinary"}
         for path in (site.home, *site.home.rglob("*")):
             os.chown(path, site.uid, site.uid)
-    return entering(kind, site.home, site.uid)
+    return functools.partial(enter, kind, site.home, site.uid)
 
 
-def entering(kind, home, uid):
-    def enter():
-        keeper.call("unshare", keeper.CLONE_NEWNS)
-        keeper.mount("none", "/", None, keeper.MS_REC | keeper.MS_SLAVE)
-        _bind(home / "shm", "/dev/shm")
-        if kind == "root":
-            return
-        _open_closed_folders()
-        if kind == "confined":
-            confinement.enter()
-        os.setgroups([uid + 1])
-        os.setgid(uid)
-        os.setuid(uid)
-
-    return enter
+def enter(kind, home, uid):
+    keeper.call("unshare", keeper.CLONE_NEWNS)
+    keeper.mount("none", "/", None, keeper.MS_REC | keeper.MS_SLAVE)
+    _bind(home / "shm", "/dev/shm")
+    if kind == "root":
+        return
+    _open_closed_folders()
+    if kind == "confined":
+        confinement.enter()
+    os.setgroups([uid + 1])
+    os.setgid(uid)
+    os.setuid(uid)
 
 
 def enter_own_namespaces():
