@@ -31,8 +31,8 @@ demo: criu
 
 test:
 	@$(MAKE) --no-print-directory --jobs 2 tools
-	@command -v chromium chromium-browser google-chrome >/dev/null || \
-		echo "The browser tests need Chromium on PATH: sudo apt-get install chromium" >&2
+	@command -v chromium-headless-shell chromium chromium-browser google-chrome >/dev/null || \
+		echo "The browser tests need Chromium on PATH: sudo apt-get install chromium-headless-shell" >&2
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: lint-python lint-lab
