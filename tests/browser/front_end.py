@@ -5,11 +5,15 @@ import random
 import signal
 import socket
 import uuid
+from pathlib import Path
 
 from playwright.sync_api import expect
 
+from support.host import wait_for
+
 PATIENCE_MS = 90_000
 
+_LEAST_CONTRAST = 4.5  # WCAG's level AA
 _PANEL = "window.jupyterapp?.shell.currentWidget"
 _RUN_CELL = """async index => {
     jupyterapp.shell.currentWidget.content.activeCellIndex = index;
@@ -190,6 +194,21 @@ class FrontEnd:
 
     def expect_undone(self, *indices):
         self.page.wait_for_function(f"indices => String({_UNDONE}) === String(indices)", arg=list(indices))
+
+    def expect_legible_in_both_themes(self, *texts):
+        """All of the extension that is in view, which must include these `texts`. It ends in the light theme."""
+
+        def faults():
+            found = self.page.evaluate(Path(__file__).with_name("contrast.js").read_text())
+            return set(texts) - {text for text, _ in found}, [each for each in found if each[1] < _LEAST_CONTRAST]
+
+        for theme in ("JupyterLab Dark", "JupyterLab Light"):
+            self.page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', {theme})", theme)
+            expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", theme)
+            try:
+                wait_for(lambda: not any(faults()))
+            except AssertionError:
+                raise AssertionError(f"missing and faint in {theme}: {faults()}") from None
 
     def card(self, name):
         return self.panel.get_by_role("listitem", name=name, exact=True)

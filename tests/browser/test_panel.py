@@ -78,6 +78,7 @@ def test_finding_the_right_snapshot(lab):
     expect(lab.card("slow")).to_contain_text(re.compile("iB its own.*local and remote"))
     expect(lab.card("slow").get_by_role("list", name="Values")).to_have_text("lr=0.25")
     expect(lab.panel).to_contain_text("MiB on disk")
+    lab.expect_legible_in_both_themes("slow", "local and remote")
     for text, found in (("lr = 0.25", ["slow"]), (" CAFE\u0301  list", ["fast"]), ("th*s", ["theirs"]), ("(", [])):
         search(text)
         expect(names).to_have_text(found)

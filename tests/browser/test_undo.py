@@ -51,6 +51,7 @@ def test_undo_redo_history_and_crash(lab):
     expect(lab.prompt(1)).to_have_css("text-decoration-line", "line-through")
     expect(entry("[2] state =")).to_contain_text("not in effect")
     expect(entry("[1] import os")).to_contain_text("current")
+    lab.expect_legible_in_both_themes("current", "not in effect", '"undone"')
     lab.save_file()
     assert "undone" not in (lab.site.root / "work.ipynb").read_text().lower()
 
@@ -82,6 +83,7 @@ def test_undo_redo_history_and_crash(lab):
     lab.submit(4)
     expect(lab.banner).to_contain_text(re.compile("segmentation fault.*running “.*import ctypes.*lacks 2 cells"))
     expect(lab.dialog).to_have_count(0)
+    lab.expect_legible_in_both_themes("Recover")
     lab.until_loaded(lab.banner.get_by_role("button", name="Recover").click, "Recovered the kernel")
     expect(lab.banner).to_have_count(0)
     lab.expect_undone(1, 4)
