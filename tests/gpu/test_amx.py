@@ -6,7 +6,7 @@ from jupyter_gpusnap.engine.tasks import amx
 
 from support.round_trip import Case, round_trip
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not amx.present(), reason="no AMX")]
+pytestmark = pytest.mark.gpu
 
 # The tiles stay loaded in the main thread and in another, as in a product that a save interrupts.
 TILES = """
@@ -37,6 +37,8 @@ products()
 
 
 def test_tiles_in_use_come_back_and_a_save_leaves_them(any_site):
+    if not amx.present():
+        pytest.skip("this GPU's host has no AMX")
     round_trip(any_site, Case(TILES, "assert before == (store(), other.submit(store).result()); print(before)"))
 
 
