@@ -59,4 +59,4 @@ def advice_on(kernel: Kernel, error: Message) -> str | None:
 
 
 def _with_remedy(crash: Crash) -> str:
-    return crashes.describe(crash) + " `%gpusnap load` brings that back." * (crash.snapshot is not None)
+    return crashes.describe(crash) + " `%gpusnap load` goes back to it." * (crash.snapshot is not None)

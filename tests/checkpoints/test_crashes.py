@@ -25,7 +25,7 @@ def test_the_cause_the_cell_and_the_loss_are_told_and_a_load_goes_back(any_site)
     notebook.run("x = 2")
     assert re.sub(r" and \d+ s of work", "", crash(notebook, "x = 3; ctypes.string_at(0)")).endswith(
         "gpusnap: The kernel crashed in cell [3] `x = 3; ctypes.string_at(0)`: a segmentation fault. "
-        "Its last checkpoint lacks 1 cell. `%gpusnap load` brings that back.\n"
+        "Its last checkpoint lacks 1 cell. `%gpusnap load` goes back to it.\n"
     )
     told = state(notebook)["last_crash"]
     assert (told["exit_code"], told["cell"]["execution_count"], told["recovered"]) == (128 + signal.SIGSEGV, 3, False)
@@ -123,7 +123,7 @@ def test_the_way_back_gets_past_the_servers_limit_on_output(site, flood):
     assert "reports a device-side assert" in failed.text
     assert [each["content"]["ename"] for each in failed.outputs if "ename" in each["content"]] == ["RuntimeError"]
     wait_for(lambda: notebook.server.call("GET", f"api/kernels/{notebook.kernel_id}")["execution_state"] == "idle")
-    assert "`%gpusnap load` brings that back" in crash(notebook, "flood(); __import__('time').sleep(0.5); os.abort()")
+    assert "`%gpusnap load` goes back to it" in crash(notebook, "flood(); __import__('time').sleep(0.5); os.abort()")
 
 
 def test_the_way_back_is_named_while_the_first_checkpoint_is_being_stored(site):
