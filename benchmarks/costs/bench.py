@@ -15,7 +15,8 @@ from jupyter_gpusnap.server.config import configuration, settings_from
 from jupyter_gpusnap.store.store import Store
 
 DATA = "import numpy; random = numpy.random.default_rng(); data = random.random({} // 8)"
-CHANGE_ONE_MIB = "at = random.integers(len(data) - 2**17); data[at : at + 2**17] = random.random(2**17)"
+# In place: an array that is made and then copied in changes a second MiB, on the heap.
+CHANGE_ONE_MIB = "at = random.integers(len(data) - 2**17); random.random(out=data[at : at + 2**17]);"
 DIGEST = "import zlib; print(zlib.crc32(data))"
 
 
