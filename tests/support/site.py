@@ -19,7 +19,7 @@ from jupyter_gpusnap.store.store import Store
 from support import forked_server, users
 from support.host import alive, processes_of, send, wait_for
 
-# The suite starts some two hundred servers. This makes each start three times as fast.
+# Leaves out what a server or kernel does at its start that no test can see.
 LEAN = Path(__file__).with_name("lean")
 # For JUPYTER_CONFIG_PATH: the front ends, less the parts that run Node.js or nbconvert for each page.
 FRONT_END = LEAN / "front_end"
