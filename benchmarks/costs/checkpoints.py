@@ -13,8 +13,11 @@ from bench import CHANGE_ONE_MIB, DATA, DIGEST, bench, disk_bytes, say, seconds
 
 from jupyter_gpusnap.units import GIB
 
+# glibc may give the gradients' pages back after each step, as the heap happens to lie, which costs far more than we do.
+# M_TRIM_THRESHOLD and M_MMAP_THRESHOLD stop that in both kernels.
 _TRAINING = """
-import time, torch
+import ctypes, time, torch
+ctypes.CDLL(None).mallopt(-1, 2**30); ctypes.CDLL(None).mallopt(-3, 2**25)
 torch.set_num_threads(1)
 model = torch.nn.Sequential(*(part for _ in range(8) for part in (torch.nn.Linear(1024, 1024), torch.nn.GELU())))
 optimizer, batch = torch.optim.Adam(model.parameters(), 1e-5), torch.randn(64, 1024)
