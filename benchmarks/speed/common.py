@@ -13,6 +13,8 @@ from workloads import Workload
 Figures = dict[str, float]
 Run = Callable[[str], str]
 
+IDLE_SECONDS = 60
+
 
 @contextlib.contextmanager
 def timing(figures: Figures, name: str) -> Iterator[None]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from common import Figures, evict, require_same, settle, timing
+from common import IDLE_SECONDS, Figures, evict, require_same, settle, timing
 from workloads import Workload
 
 from jupyter_gpusnap.cli.scratch_server import Notebook, Server
@@ -19,7 +19,6 @@ from jupyter_gpusnap.supervisor import stored_gpu
 from jupyter_gpusnap.units import GIB
 
 ALLOWANCE = 8 * GIB
-_IDLE_SECONDS = 60
 _TICKER = """
 import threading, time
 gaps, ticking = [], True
@@ -114,7 +113,7 @@ def _with_checkpoints(notebook: Notebook, workload: Workload, expected: str, fig
     _empty_store(notebook.server)
     notebook.ask("checkpoints", mode="auto")
     notebook.run("ticking = False")
-    time.sleep(_IDLE_SECONDS)
+    time.sleep(IDLE_SECONDS)
     with timing(figures, "save after rest"):
         notebook.ask("snapshot", name="first")
     if workload.change:

@@ -43,13 +43,8 @@ def _rows(ours: Figures, stock: Figures, limits: Figures) -> Iterator[tuple[str,
         yield "Its standstill", f"{ours['second standstill']:.3g} s", "", ""
         yield "Load of the first over the live kernel", f"{ours['live load']:.3g} s", "", ""
     if "save after rest" in ours and "save" in stock:
-        seconds = ours["save after rest"]
-        yield (
-            "First save after an idle minute",
-            f"{seconds:.3g} s",
-            f"{stock['save']:.3g} s",
-            f"{stock['save'] / seconds:.3g}x",
-        )
+        seconds, by_hand = ours["save after rest"], stock.get("save after rest", stock["save"])
+        yield "First save after an idle minute", f"{seconds:.3g} s", f"{by_hand:.3g} s", f"{by_hand / seconds:.3g}x"
     if "undo" in ours:
         yield (
             "1% changed: a cell's wait for a checkpoint, undo",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from common import Figures, Run, evict, require_same, settle, sync, timing
+from common import IDLE_SECONDS, Figures, Run, evict, require_same, settle, sync, timing
 from jupyter_client.blocking.client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 from workloads import Workload
@@ -76,6 +77,9 @@ class Kernel:
         if result.returncode:
             raise RuntimeError(result.stderr[-500:])
 
+    def dump(self) -> None:
+        self.criu("dump", "--tree", str(self.pid), "--leave-running", "--ghost-limit", "1G")
+
     def end(self) -> None:
         with contextlib.suppress(ProcessLookupError, ChildProcessError):
             os.killpg(self.pid, signal.SIGKILL)
@@ -105,7 +109,7 @@ def measure(workload: Workload, size: int, folder: Path, criu: str) -> Figures:
             with timing(figures, "standstill"):
                 with timing(figures, "suspend"):
                     kernel.suspend()
-                kernel.criu("dump", "--tree", str(kernel.pid), "--leave-running", "--ghost-limit", "1G")
+                kernel.dump()
                 with timing(figures, "resume"):
                     kernel.resume()
             sync(kernel.images)
@@ -123,6 +127,14 @@ def measure(workload: Workload, size: int, folder: Path, criu: str) -> Figures:
                     kernel.resume()
                     (run := stack.enter_context(kernel.connected()))("pass")
                 require_same(run, workload, expected)
+
+        # Without a GPU, getting pages for the images is most of a save, and after a rest that can take far longer.
+        if not workload.gpu:
+            shutil.rmtree(kernel.images)
+            time.sleep(IDLE_SECONDS)
+            with timing(figures, "save after rest"):
+                kernel.dump()
+                sync(kernel.images)
     except (RuntimeError, libcuda.DriverError) as error:
         print(f"The stock path failed: {error}")
     finally:
