@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..engine.files.folder_guard import FolderGuard
 from ..engine.isolation import kinds
+from ..engine.linux import ports
 from ..errors import GpuSnapError
 from ..remote import open_store
 from ..settings import Launch, parse_checkpoint_mode
@@ -59,6 +61,7 @@ class Kernel:
         # One of these two is set.
         self.process: KernelProcess | None = None
         self.hibernation: Reader | None = None
+        self._kept_ports = contextlib.ExitStack()  # of the hibernated kernel's listeners
         # Suspended or cut off against its will, as when someone took the GPU's memory during a save.
         self.stalled = False
         self._on_exit = on_exit
@@ -137,13 +140,15 @@ class Kernel:
         process.exited.add_done_callback(lambda _: self._on_exit(process))
         if hibernation is not None:
             hibernation.close()
+            self._kept_ports.close()
         if old is not None:
             old.end()
 
-    def fall_asleep(self, snapshot: Reader) -> None:
+    def fall_asleep(self, snapshot: Reader, listening: Iterable[int]) -> None:
         process = self.awake_process()
         self.hibernation, self.process = snapshot, None
         process.end()
+        self._kept_ports = ports.keep_from_chance(listening)
 
     def awake_process(self) -> KernelProcess:
         if self.process is None:

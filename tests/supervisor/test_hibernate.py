@@ -1,7 +1,13 @@
 """Hibernation, and what the supervisor does unasked."""
 
+import contextlib
+import socket
+
+from jupyter_gpusnap.engine.linux import ports
+
 from support.api import failure, interrupt, post, remember, route, start_cell, state
 from support.host import supervisor_of, wait_for
+from support.ports import quiet_port
 
 
 def test_hibernate_ends_the_process_and_only_real_work_wakes_it(notebook, server):
@@ -34,6 +40,33 @@ def test_hibernate_ends_the_process_and_only_real_work_wakes_it(notebook, server
     unchanged()
     assert state(notebook)["state"] == "running"
     assert notebook.wait(notebook.submit("1", subshell_id=reply.replies[0]["subshell_id"]), 30).status == "ok"
+
+
+def can_be_given_away(port):
+    """When any port will do, Linux passes over those to which a plain socket cannot be bound."""
+    with socket.socket() as other, contextlib.suppress(OSError):
+        other.bind(("127.0.0.1", port))
+        return True
+    return False
+
+
+def test_a_hibernated_kernel_keeps_the_ports_that_linux_chose_for_it(site):
+    notebook, fixed = site.start().open("a.ipynb"), quiet_port()
+    notebook.run("import socket; listeners = [socket.socket() for _ in range(2)]")
+    notebook.run(f"for each, port in zip(listeners, (0, {fixed})): each.bind(('127.0.0.1', port)); each.listen()")
+    chosen = int(notebook.run("print(listeners[0].getsockname()[1])"))
+    notebook.run("%gpusnap hibernate")
+    assert (can_be_given_away(chosen), can_be_given_away(fixed)) == (False, True)
+
+    with contextlib.ExitStack() as while_no_server_runs:
+        ports.take(while_no_server_runs, "127.0.0.1", chosen)
+        notebook.server.stop()
+        notebook = site.start().open("a.ipynb")
+        assert state(notebook)["state"] == "hibernated"
+    assert not can_be_given_away(chosen)
+
+    notebook.run(f"socket.create_connection(('127.0.0.1', {chosen})).close(); listeners[0].accept()[0].close()")
+    notebook.run(f"listeners[0].close(); socket.socket().bind(('127.0.0.1', {chosen}))")
 
 
 def test_run_all_through_hibernate(notebook):

@@ -8,8 +8,9 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .images import Image
+from .images import Image, parse
 
+IMAGE = "files.img"
 _INET, _UNIX = 4, 5  # fd_types in fdinfo.proto
 _ESTABLISHED, _CLOSE, _LISTEN = 1, 7, 10
 _EXTERNAL, _SHUT_BOTH = 1, 3  # USK_EXTERN in CRIU's sk-unix.c; sk_shutdown in sk-opts.proto
@@ -36,8 +37,13 @@ class Name:
     hung_up: bool  # it is a connection with such a one, and is restored without a name
 
 
+def listening(image: bytes) -> set[int]:
+    """The ports of the TCP listeners."""
+    return {e.isk.src_port for e in parse(image, "File") if e.type == _INET and e.isk.state == _LISTEN}
+
+
 def read(folder: Path) -> tuple[list[Port], list[Name]]:
-    entries = Image(folder / "files.img", "File").entries
+    entries = Image(folder / IMAGE, "File").entries
     inet, unix = [e.isk for e in entries if e.type == _INET], {e.id: e.usk for e in entries if e.type == _UNIX}
     bound = [s for s in inet if s.src_port and (s.state == _LISTEN or s.type == socket.SOCK_DGRAM)]
     outside = {s.ino for s in unix.values() if s.uflags & _EXTERNAL}
@@ -54,7 +60,7 @@ def write(folder: Path, ports: Mapping[tuple[int, int], int], names: Mapping[int
     Those in the `private` folder get their files back, if a cleaner had removed them.
     Each connection with another program's Unix socket is made to look as it would had that hung up.
     """
-    image = Image(folder / "files.img", "File")
+    image = Image(folder / IMAGE, "File")
     outside = {e.usk.ino for e in image.entries if e.type == _UNIX and e.usk.uflags & _EXTERNAL}
     image.entries = [e for e in image.entries if e.type != _UNIX or e.usk.ino not in outside]
     for entry in image.entries:
@@ -80,7 +86,7 @@ def write(folder: Path, ports: Mapping[tuple[int, int], int], names: Mapping[int
 
 def disconnect(folder: Path, inodes: Container[int]) -> None:
     """These TCP sockets are restored as if new, but with their options and their places in epoll sets."""
-    image = Image(folder / "files.img", "File")
+    image = Image(folder / IMAGE, "File")
     for inet in (entry.isk for entry in image.entries if entry.type == _INET and entry.isk.ino in inodes):
         inet.state, inet.src_port, inet.dst_port = _CLOSE, 0, 0
         inet.ClearField("shutdown")

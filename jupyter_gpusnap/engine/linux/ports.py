@@ -1,11 +1,13 @@
-"""Keeping a kernel's ports from other programs until the supervisor listens on them."""
+"""Keeping a kernel's ports from other programs while nothing listens on them."""
 
 from __future__ import annotations
 
 import contextlib
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+FIRST_RANDOM = 32768  # Linux gives those from here on to programs that ask for any port
 
 
 def reserve(connection_info: Mapping[str, Any]) -> contextlib.ExitStack:
@@ -19,6 +21,16 @@ def reserve(connection_info: Mapping[str, Any]) -> contextlib.ExitStack:
         if key.endswith("_port") and connection_info.get("transport", "tcp") == "tcp":
             with contextlib.suppress(OSError):  # if it matters, the relay says so
                 take(reserved, connection_info["ip"], port)
+    return reserved
+
+
+def keep_from_chance(numbers: Iterable[int]) -> contextlib.ExitStack:
+    """Reserves those that Linux might give away. CRIU can still bind them, as it sets SO_REUSEADDR."""
+    reserved = contextlib.ExitStack()
+    for port in numbers:
+        if port >= FIRST_RANDOM:
+            with contextlib.suppress(OSError):  # if it is still taken at the load, that says so
+                take(reserved, "", port)
     return reserved
 
 

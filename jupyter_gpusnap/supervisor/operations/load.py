@@ -20,7 +20,7 @@ from ..process import KernelProcess
 from . import check, checkpoint, jobs, naming, rewind, suspend
 from .capture import SaveOrder
 from .kernel_operation import KernelOperation
-from .record import SavedKernel
+from .record import SavedKernel, listening_ports
 from .restore import LoadOrder, Restoration
 from .save import note_changed_files, save
 
@@ -167,13 +167,13 @@ def inherit(kernel: Kernel, snapshot: Snapshot) -> None:
     """This kernel has run nothing, and becomes the one that is hibernated in `snapshot`."""
     with contextlib.ExitStack() as undo:
         reader = undo.enter_context(contextlib.closing(kernel.store.open(snapshot.name)))
-        saved, inventory = SavedKernel.read(reader), Inventory.read(reader)
+        saved, inventory, listening = SavedKernel.read(reader), Inventory.read(reader), listening_ports(reader)
         kernel.handover.pause()
         if kernel.router.ran_code:
             return
         kernel.arrival.inherit(saved.conversation)
         undo.pop_all()
-    kernel.fall_asleep(reader)
+    kernel.fall_asleep(reader, listening)
     kernel.continue_from(snapshot, saved.timer, inventory)
     kernel.history.timeline.loaded(snapshot, saved.trail, "")
     kernel.history.has_user = True

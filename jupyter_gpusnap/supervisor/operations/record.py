@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ... import records
 from ...agent import wire
+from ...engine.criu import saved_sockets
 from ...engine.cuda.nvml import GpuUse
 from ...engine.cuda.shim_client import Span
 from ...engine.files.held_files import HeldFile
@@ -73,3 +74,8 @@ class SavedKernel:
                 "Upgrade jupyter-gpusnap.",
             )
         return records.from_json(cls, reader.process)
+
+
+def listening_ports(reader: Reader) -> set[int]:
+    name = IMAGE_PREFIX + saved_sockets.IMAGE
+    return saved_sockets.listening(b"".join(reader.read_range(name, 0, reader.size(name))))

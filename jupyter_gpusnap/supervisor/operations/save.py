@@ -20,6 +20,7 @@ from . import capture, claims, environment, jobs, persist, shutdown, suspend
 from .capture import Capture, SaveOrder
 from .jobs import Job
 from .kernel_operation import KernelOperation
+from .record import listening_ports
 
 _NAMED_FILES = 50
 
@@ -44,13 +45,14 @@ def save(kernel: Kernel, operation: KernelOperation, order: SaveOrder) -> Snapsh
         kernel.checkpoints.wait(operation)  # this one is stored as its difference from those
         snapshot = persist.persist(kernel, operation, taken.draft, taken.captured, taken.gpu_memory, order.force)
         if order.then_sleep:
-            reader = kernel.store.open(snapshot.name)
+            reader = undo.enter_context(contextlib.closing(kernel.store.open(snapshot.name)))
+            listening = () if order.reason == "exit" else listening_ports(reader)  # the next kernel may want them
             undo.pop_all()
             if order.reason == "exit":
                 shutdown.run(kernel, process, operation, snapshot, order.closes_files, taken.jobs)
             elif operation.verb == "load":
                 jobs.spare(process)
-            kernel.fall_asleep(reader)
+            kernel.fall_asleep(reader, listening)
     return snapshot
 
 

@@ -22,7 +22,7 @@ import psutil
 
 from ... import locks, records
 from ...engine.cuda import checkpoint
-from ...engine.linux import host, process_names, procfs
+from ...engine.linux import host, ports, process_names, procfs
 from ...errors import GpuSnapError
 from ...store import chunks, disk, layout, render
 from ...store.manifest import Snapshot
@@ -36,7 +36,6 @@ _NOTICE, _TOLD = "notice.json", "told"
 _RUNNING, _SAVING, _ENDED = "running", "saving", "ended"
 # At a restart, VS Code starts the next kernel at once, and takes up to this long to signal the last.
 _SIGNAL_SECONDS = 1
-_FIRST_RANDOM_PORT = 32768
 _LOADS = re.compile(r"^\s*%?gpusnap\s+load\b", re.MULTILINE)
 
 
@@ -86,7 +85,7 @@ def _is_in_the_way(notice: _Notice) -> bool:
     return (
         bool(checkpoint.device_users(pids))
         or any(handle.is_file and handle.locked for handle in procfs.descriptors(pids))
-        or any(each.laddr and each.laddr.port < _FIRST_RANDOM_PORT for each in listeners)
+        or any(each.laddr and each.laddr.port < ports.FIRST_RANDOM for each in listeners)
         or procfs.memory_bytes([supervisor, *pids]) > host.available_memory()
     )
 
