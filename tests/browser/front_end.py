@@ -1,15 +1,14 @@
 """JupyterLab or Notebook in one page, and the server behind it, driven as a person would."""
 
 import json
-import random
 import signal
-import socket
 import uuid
 from pathlib import Path
 
 from playwright.sync_api import expect
 
 from support.host import wait_for
+from support.ports import quiet_port
 
 PATIENCE_MS = 90_000
 
@@ -58,7 +57,7 @@ class FrontEnd:
             self.configure(plugin, values)
         self._token, self._options = uuid.uuid4().hex, options
         self._args = [
-            f"--port={_free_port()}",
+            f"--port={quiet_port()}",
             "--ServerApp.port_retries=0",
             f"--IdentityProvider.token={self._token}",
             "--LabApp.expose_app_in_browser=True",
@@ -247,15 +246,3 @@ class FrontEnd:
         with self.page.expect_response(lambda r: r.request.method == "POST" and route in r.url) as answered:
             action()
         return answered.value
-
-
-def _free_port():
-    """Below those that the system hands out, so that no other test is given it while the server restarts."""
-    while True:
-        port = random.SystemRandom().randrange(15000, 32000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return port

@@ -8,6 +8,8 @@ import sys
 
 from playwright.sync_api import expect
 
+from support.ports import quiet_port
+
 SECRET = "import os\nsecret = os.urandom(8).hex()\nprint(secret)"
 # Beside JupyterLab's own "Idle" or "Busy", it names no second state.
 AWAKE = re.compile(r"^(No GPU|GPU [\d.]+ \w+)$")
@@ -124,9 +126,9 @@ def test_progress_check_suspend_and_timer(lab, criu):
 
 
 def test_refusals_show_their_remedy_and_can_be_overridden(lab):
-    hold = """
+    hold = f"""
 import socket, sqlite3
-listener = socket.create_server(("127.0.0.1", 0))
+listener = socket.create_server(("127.0.0.1", {quiet_port()}))
 db = sqlite3.connect("runs.db")
 db.execute("create table runs (name)")
 db.execute("insert into runs values ('saved')")

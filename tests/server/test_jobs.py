@@ -12,14 +12,16 @@ from support import users
 from support.api import failure, state
 from support.faults import FakeGpu
 from support.host import alive, command_of, private_folders, processes_of, send, supervisor_of, wait_for
+from support.ports import quiet_port
 
 # It holds what a second copy could not have, and starts programs, which need the libraries in its LD_PRELOAD.
 JOB = """
 import fcntl, os, socket, sys, tempfile, time
-name, step, held = sys.argv[1], 0, [tempfile.TemporaryFile(), socket.create_server(("127.0.0.1", 0))]
+name, step = sys.argv[1], 0
+held = [tempfile.TemporaryFile(), socket.create_server(("127.0.0.1", int(open(f"{name}.port").read())))]
 held += [socket.create_server(f"{name}.sock", family=socket.AF_UNIX), log := open(f"{name}.log", "w", 1)]
 fcntl.flock(log, fcntl.LOCK_EX)
-open(f"{name}.port", "w").write(str(held[1].getsockname()[1]))
+open(f"{name}.ready", "w").close()
 while os.path.exists("job.py"):
     print(step, file=log); step += 1
     if name.startswith(("crash", "shutdown")): print(name, flush=True)
@@ -36,7 +38,7 @@ threading.Thread(target=child.wait, daemon=True).start()  # at a shutdown, ipyke
 # As wandb's service: in a session of its own, and it ends with the kernel.
 helper = subprocess.Popen(f"cat; echo ended >{{name}}.helper", shell=True, stdin=-1, stdout=-1, start_new_session=True)
 def echo(): helper.stdin.write(b"echo\\n"); helper.stdin.flush(); return helper.stdout.readline()
-while not all(os.path.exists(f"{{name}}-{{how}}.port") for how in ("nohup", "setsid")): time.sleep(0.05)
+while not all(os.path.exists(f"{{name}}-{{how}}.ready") for how in ("nohup", "setsid")): time.sleep(0.05)
 """
 
 
@@ -48,6 +50,8 @@ def running_in(site):
 class Jobs:
     def __init__(self, site, notebook, name):
         (site.root / "job.py").write_text(JOB)
+        for how in ("nohup", "setsid"):
+            (site.root / f"{name}-{how}.port").write_text(str(quiet_port()))
         self.site, self.name = site, name
         notebook.run(START.format(name))
 
@@ -104,7 +108,7 @@ def test_jobs_outlive_a_load_and_however_a_loaded_kernel_ends(any_site, endings,
     assert not (site.root / "load.helper").exists()
 
     # A port makes the load set this kernel aside first.
-    notebook.run("server = socket.create_server(('127.0.0.1', 0))\n%gpusnap save port")
+    notebook.run(f"server = socket.create_server(('127.0.0.1', {quiet_port()}))\n%gpusnap save port")
     jobs = Jobs(site, notebook, "aside")
     assert notebook.run("%gpusnap load port").count("The old kernel's job") == 2
     jobs.go_on()

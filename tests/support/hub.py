@@ -1,9 +1,7 @@
 """A real JupyterHub with its proxy on loopback, and a user's browser as far as cookies go."""
 
-import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import uuid
@@ -16,6 +14,7 @@ import websocket
 from jupyter_gpusnap.cli.scratch_server import Notebook, Server
 
 from support.host import alive, send, wait_for
+from support.ports import quiet_port
 
 
 def _session():
@@ -27,7 +26,7 @@ def _session():
 class Hub:
     def __init__(self, folder, sites):
         self._folder, self.sites, self._token = folder, sites, uuid.uuid4().hex
-        self._ports = _free_ports(3)
+        self._ports = [quiet_port() for _ in range(3)]
         self.url = f"http://127.0.0.1:{self._ports[0]}/base/"
         self.write_plan()
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
@@ -78,18 +77,6 @@ class Hub:
         send(below)
         wait_for(lambda: not any(map(alive, below)))
         print(self.log()[-12000:])
-
-
-def _free_ports(count):
-    """Below those that Linux hands out, so that no other test's connection takes one before the hub does."""
-    found = []
-    for port in range(20000 + os.getpid() % 3000 * 4, 32768):
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            found.append(port)
-        if len(found) == count:
-            return found
-    raise AssertionError("no free ports")
 
 
 class Browser(Server):

@@ -8,6 +8,7 @@ from jupyter_gpusnap.engine.network import tcp
 
 from support.api import post
 from support.host import wait_for
+from support.ports import quiet_port
 from support.round_trip import Case, round_trip
 
 PAIRS = Case(
@@ -89,7 +90,7 @@ def test_connections_to_its_own_listener_come_back_accepted_or_not(notebook):
 def test_a_listener_gets_its_port_back_while_its_old_connections_linger(notebook):
     """Without SO_REUSEADDR, and with the accepted end closed first, which leaves that in TIME_WAIT."""
     notebook.run(
-        "import socket; listener = socket.socket(); listener.bind(('127.0.0.1', 0)); listener.listen()\n"
+        f"import socket; listener = socket.socket(); listener.bind(('127.0.0.1', {quiet_port()})); listener.listen()\n"
         "client = socket.create_connection(listener.getsockname(), 30); server = listener.accept()[0]"
     )
     name = post(notebook, "snapshot")["name"]
