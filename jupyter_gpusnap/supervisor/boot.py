@@ -25,6 +25,7 @@ def main(argv: list[str]) -> NoReturn:
     env = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")} | launch.python_env
     # Until the relay runs there is nothing to interrupt.
     signal.signal(signal.SIGINT, lambda *_: None)
+    libc.use_one_heap()
     process = None
     reserved = contextlib.ExitStack()
     try:

@@ -7,7 +7,7 @@ import ctypes
 import errno
 import os
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER, _M_ARENA_MAX = 36, -8
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
@@ -56,6 +56,12 @@ def write_memory(pid: int, address: int, data: memoryview) -> None:
     if done != len(data):
         number = ctypes.get_errno() if done < 0 else errno.ENOMEM
         raise OSError(number, os.strerror(number), f"/proc/{pid}/mem")
+
+
+def use_one_heap() -> None:
+    """Before any thread starts. glibc gives threads heaps of their own, whose free ends malloc_trim leaves alone."""
+    with contextlib.suppress(AttributeError):
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def give_back_freed_memory() -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from support import users
 from support.api import failure, interrupt, post, remember, start_cell, state
-from support.host import alive, fingerprint, private_folders, processes_of, wait_for
+from support.host import alive, fingerprint, private_folders, processes_of, supervisor_of, wait_for
 
 COUNT = """
 import os, time
@@ -223,3 +223,10 @@ def test_two_servers_share_a_store(site):
     checks[0](second)
     assert [entry["name"] for entry in json.loads(site.cli("verify", "--json").stdout) if entry["ok"]] == ["b"]
     assert state(first)["fresh"] is False
+
+
+def test_the_threads_of_a_save_leave_the_supervisor_no_heaps_that_it_cannot_give_back(notebook):
+    notebook.run("import os; data = os.urandom(2**25)\n%gpusnap save")
+    # glibc reserves 64 MiB of addresses for each.
+    areas = supervisor_of(notebook).memory_maps(grouped=False)
+    assert [each.addr for each in areas if each.perms == "---p" and each.size > 2**24] == []
