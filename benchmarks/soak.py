@@ -15,7 +15,6 @@ from jupyter_gpusnap.cli.scratch_server import Notebook, Server
 from jupyter_gpusnap.store.store import Store
 
 WARM_UP = 10  # cycles that are run before the first reading
-LEVELLED_OFF = 100  # cycles for which a supervisor's memory grows; a run of twice that judges memory from halfway
 # Python's allocator and IPython's `In` grow a little with every cell.
 TOLERANCE = {"Memory (MB)": 0.1, "Snapshots (MB)": 0.1, "Store on disk (MB)": 0.1}
 
@@ -48,7 +47,6 @@ def reading(server: Server, store: Store) -> dict[str, float]:
 def soak(home: Path, kernels: int, cycles: int) -> bool:
     # Every other load finds the temporary folder's path in use by the kernel that it replaces, and mounts its own.
     cycles += (cycles - WARM_UP) % 2
-    halfway = max(WARM_UP, cycles // 2)
     store = Store(home / "store")
     settings = {"store_dir": store.root, "save_on_exit": False, "checkpoints": "off"}
     server = Server(home, [f"--GpuSnapApp.{key}={value}" for key, value in settings.items()])
@@ -57,19 +55,17 @@ def soak(home: Path, kernels: int, cycles: int) -> bool:
         readings, started = [], time.monotonic()
         for notebook in notebooks.values():
             notebook.run("import os")
-        for count in (WARM_UP, halfway - WARM_UP, cycles - halfway):
+        for count in (WARM_UP, cycles - WARM_UP):
             with ThreadPoolExecutor(kernels) as pool:
                 list(pool.map(cycle, notebooks.values(), notebooks, [count] * kernels))
             readings.append(reading(server, store))
     finally:
         server.stop()
     print(f"\n{kernels} at once, {cycles} cycles each, no failure, {time.monotonic() - started:.0f} s\n")
-    print(f"| | After {WARM_UP} | After {halfway} | After {cycles} |\n|---|---|---|---|")
-    first, middle, last = readings
+    print(f"| | After {WARM_UP} | After {cycles} |\n|---|---|---|")
+    first, last = readings
     for row in first:
-        print(f"| {row} | {first[row]:.0f} | {middle[row]:.0f} | {last[row]:.0f} |", flush=True)
-    if halfway >= LEVELLED_OFF:
-        first["Memory (MB)"] = middle["Memory (MB)"]
+        print(f"| {row} | {first[row]:.0f} | {last[row]:.0f} |", flush=True)
     return all(last[row] <= first[row] * (1 + TOLERANCE.get(row, 0)) for row in first)
 
 
