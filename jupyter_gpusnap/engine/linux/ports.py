@@ -16,21 +16,21 @@ def reserve(connection_info: Mapping[str, Any]) -> contextlib.ExitStack:
     Every starting ipykernel listens on a random port for a moment. If that were one of these, the relay could not
     bind it, and a client that met the wrong socket there would never reconnect.
     """
-    reserved = contextlib.ExitStack()
-    for key, port in connection_info.items():
-        if key.endswith("_port") and connection_info.get("transport", "tcp") == "tcp":
-            with contextlib.suppress(OSError):  # if it matters, the relay says so
-                take(reserved, connection_info["ip"], port)
-    return reserved
+    is_tcp = connection_info.get("transport", "tcp") == "tcp"
+    numbers = (port for key, port in connection_info.items() if is_tcp and key.endswith("_port"))
+    return _take_those_free((connection_info["ip"], port) for port in numbers)
 
 
 def keep_from_chance(numbers: Iterable[int]) -> contextlib.ExitStack:
     """Reserves those that Linux might give away. CRIU can still bind them, as it sets SO_REUSEADDR."""
+    return _take_those_free(("", port) for port in numbers if port >= FIRST_RANDOM)
+
+
+def _take_those_free(addresses: Iterable[tuple[str, int]]) -> contextlib.ExitStack:
     reserved = contextlib.ExitStack()
-    for port in numbers:
-        if port >= FIRST_RANDOM:
-            with contextlib.suppress(OSError):  # if it is still taken at the load, that says so
-                take(reserved, "", port)
+    for ip, port in addresses:
+        with contextlib.suppress(OSError):  # if it matters, the relay or the load says so
+            take(reserved, ip, port)
     return reserved
 
 
