@@ -10,7 +10,8 @@ from support.checkpoints import QUICK_RESTARTS, crash, settled
 
 # More of both: GPUSNAP_MODEL="20 200".
 SEEDS, MOVES = map(int, os.environ.get("GPUSNAP_MODEL", "1 20").split())
-START = "import os, random; random.seed(0); state = []"
+# IPython draws its banner's tip from `random`, for each kernel_info_request that reaches it.
+START = "get_ipython().enable_tip = False; import os, random; random.seed(0); state = []"
 
 
 class Model:
