@@ -42,6 +42,9 @@ class ChunkedFiles:
             data = bytes(extent[1]) if extent[0] == chunks.ZERO else self.read(extent)
             yield bytes(data[max(0, offset - start) : offset + length - start])
 
+    def read_file(self, name: str) -> bytes:
+        return b"".join(self.read_range(name, 0, self.size(name)))
+
     def read(self, extent: Extent, into: memoryview | None = None) -> memoryview:
         """One piece, checked. Without `into`, it is valid until this thread reads another."""
         stored, edits = self._edits.get(extent[0], (extent, []))

@@ -48,7 +48,7 @@ class Inventory:
         if _FILE not in reader.files:  # it is older
             process = reader.process
             return cls(reader.snapshot.variables, isolation=process.get("isolation", ""), criu=process.get("criu", ""))
-        data = b"".join(reader.read_range(_FILE, 0, reader.size(_FILE)))
+        data = reader.read_file(_FILE)
         try:
             return records.from_json(cls, json.loads(data))
         except (ValueError, TypeError, AttributeError) as error:  # as when a blank has fallen across its syntax

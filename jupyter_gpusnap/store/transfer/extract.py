@@ -69,7 +69,7 @@ def plan(reader: Reader) -> Plan:
     _, left = reader.refill(detection.known([os.environ]))
     catalog = Catalog()
     if array_index.FILE in reader.files:
-        data = b"".join(reader.read_range(array_index.FILE, 0, reader.size(array_index.FILE)))
+        data = reader.read_file(array_index.FILE)
         catalog = records.from_json(Catalog, json.loads(data))
     found, missing = _tensors(ArrayBytes(reader), catalog.arrays, left)
 

@@ -77,5 +77,4 @@ class SavedKernel:
 
 
 def listening_ports(reader: Reader) -> set[int]:
-    name = IMAGE_PREFIX + saved_sockets.IMAGE
-    return saved_sockets.listening(b"".join(reader.read_range(name, 0, reader.size(name))))
+    return saved_sockets.listening(reader.read_file(IMAGE_PREFIX + saved_sockets.IMAGE))
