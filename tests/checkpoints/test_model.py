@@ -5,13 +5,12 @@ import random
 
 import pytest
 
-from support.api import failure, post
+from support.api import NO_TIPS, failure, post
 from support.checkpoints import QUICK_RESTARTS, crash, settled
 
 # More of both: GPUSNAP_MODEL="20 200".
 SEEDS, MOVES = map(int, os.environ.get("GPUSNAP_MODEL", "1 20").split())
-# IPython draws its banner's tip from `random`, for each kernel_info_request that reaches it.
-START = "get_ipython().enable_tip = False; import os, random; random.seed(0); state = []"
+START = NO_TIPS + "import os, random; random.seed(0); state = []"
 
 
 class Model:

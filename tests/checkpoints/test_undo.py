@@ -1,10 +1,11 @@
 """Undo, redo and history, with a checkpoint after each cell."""
 
-from support.api import failure, post, route, run_all, start_cell, state
+from support.api import NO_TIPS, failure, post, route, run_all, start_cell, state
 from support.checkpoints import history, settled
 from support.faults import hurry_checkpoints
 
-WARM = """
+WARM = f"""
+{NO_TIPS}
 import itertools, os, queue, random, subprocess, threading
 random.seed(1); numbers, weights, inbox, total = itertools.count(), [1.0] * 3, queue.Queue(), []
 batches = (n * n for n in itertools.count())

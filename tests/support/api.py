@@ -1,5 +1,8 @@
 """Short ways to ask a server about a notebook's kernel."""
 
+# For a test that relies on a kernel's `random`: IPython draws a tip from it whenever a server asks for kernel_info.
+NO_TIPS = "get_ipython().enable_tip = False\n"
+
 
 def route(notebook, verb=""):
     return f"api/gpusnap/kernels/{notebook.kernel_id}/{verb}".rstrip("/")

@@ -3,6 +3,8 @@
 import textwrap
 from dataclasses import dataclass
 
+from support.api import NO_TIPS
+
 
 @dataclass(frozen=True)
 class Case:
@@ -16,7 +18,7 @@ def round_trip(site, case):
     go_on = textwrap.dedent(case.go_on)
     server = site.start()
     original = server.open("original.ipynb")
-    original.run("import os\n" + textwrap.dedent(case.set_up))
+    original.run(NO_TIPS + "import os\n" + textwrap.dedent(case.set_up))
     original.run("%gpusnap save case")
     expected = original.run(go_on, timeout=120)
     assert len(expected) >= 8
